@@ -1,0 +1,31 @@
+"""Settings that keep every test on this machine, and the stores that tests write to."""
+
+import os
+import uuid
+
+import pytest
+
+from tests import s3_server
+
+s3_server.isolate(os.environ)
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    with s3_server.serve(tmp_path_factory.mktemp("s3")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def s3_url(s3_endpoint, monkeypatch):
+    """A new, empty lake on the loopback S3 server."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
+    return f"s3://{s3_server.BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(params=["folder", "s3", "memory"])
+def lake_url(request, tmp_path):
+    """A new, empty lake on each kind of store."""
+    if request.param == "s3":
+        return request.getfixturevalue("s3_url")
+    return str(tmp_path / "lake") if request.param == "folder" else f"memory://{uuid.uuid4().hex}"
