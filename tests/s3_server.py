@@ -50,7 +50,15 @@ def serve(folder):
         raise RuntimeError("ROUTELAKE_REQUIRE_MINIO is set, but there is no minio on PATH")
     port = free_port()
     if MINIO:
-        command = [MINIO, "server", f"{folder}/data", "--address", f"127.0.0.1:{port}", "--certs-dir", f"{folder}/certs"]
+        command = [
+            MINIO,
+            "server",
+            f"{folder}/data",
+            "--address",
+            f"127.0.0.1:{port}",
+            "--certs-dir",
+            f"{folder}/certs",
+        ]
     else:
         command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
     settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}

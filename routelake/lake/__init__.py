@@ -1,0 +1,1 @@
+"""The storage format, and its writers and readers. It imports no torch."""

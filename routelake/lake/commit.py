@@ -1,0 +1,95 @@
+"""A commit file: the entries that one put makes visible. An entry's id is (writer, sequence, index)."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from routelake.lake import parquet
+from routelake.lake.errors import FormatError
+
+
+class Kind(StrEnum):
+    SEGMENT = "segment"
+    ANNOTATION = "annotation"
+    DELETE = "delete"  # hides the segment or annotation that it targets
+    FINISH = "finish"  # the run is finished
+    SEAL = "seal"  # this writer commits nothing more
+
+
+ID_COLUMNS = ["writer", "sequence", "index"]
+TARGET_COLUMNS = [f"target_{name}" for name in ID_COLUMNS]
+
+SCHEMA = pa.schema(
+    [
+        ("kind", pa.string()),
+        ("writer", pa.string()),
+        ("sequence", pa.int64()),
+        ("index", pa.int32()),
+        ("request_id", pa.string()),
+        # a segment
+        ("start", pa.int32()),
+        ("stop", pa.int32()),
+        ("num_rows", pa.int32()),
+        ("missing", pa.list_(pa.field("element", pa.struct([("start", pa.int32()), ("stop", pa.int32())])))),
+        ("missing_reason", pa.string()),
+        ("prefix_crc", pa.int64()),
+        ("prompt_tokens", pa.int32()),
+        ("cached_tokens", pa.int32()),
+        ("step", pa.int64()),
+        ("policy_version", pa.int64()),
+        ("policy_text", pa.string()),
+        ("group_id", pa.string()),
+        ("labels", parquet.LABELS),
+        ("final", pa.bool_()),
+        ("finish_reason", pa.string()),
+        ("source", pa.string()),
+        ("captured_at", parquet.TIME),
+        # where it lies
+        ("file", pa.string()),
+        ("file_size", pa.int64()),
+        ("footer_size", pa.int32()),
+        ("footer_crc", pa.int64()),
+        ("segment_row", pa.int32()),
+        ("rollup_file", pa.string()),
+        # an annotation
+        ("annotations", pa.map_(pa.string(), pa.float64())),
+        # a delete
+        ("target_writer", pa.string()),
+        ("target_sequence", pa.int64()),
+        ("target_index", pa.int32()),
+    ]
+)
+EMPTY = SCHEMA.empty_table()
+
+
+@dataclass(frozen=True)
+class Commit:
+    writer: str
+    sequence: int
+    entries: pa.Table
+    kinds: frozenset[str]
+
+
+def encode(writer: str, sequence: int, entries: Sequence[Mapping[str, Any]]) -> bytes:
+    """Each entry gives its kind and that kind's columns."""
+    size = len(entries)
+    used = {name for entry in {entry["kind"]: entry for entry in entries}.values() for name in entry}
+    columns: dict[str, Any] = {name: [entry.get(name) for entry in entries] for name in used}
+    columns |= {"writer": [writer] * size, "sequence": np.full(size, sequence), "index": np.arange(size, dtype="i4")}
+    arrays = [
+        pa.array(columns[field.name], field.type) if field.name in columns else pa.nulls(size, field.type)
+        for field in SCHEMA
+    ]
+    return parquet.encode(SCHEMA, [pa.table(arrays, schema=SCHEMA)], use_dictionary=False, write_statistics=False)
+
+
+def decode(writer: str, sequence: int, data: bytes, location: str) -> Commit:
+    entries = parquet.decode(data, SCHEMA, location)
+    kinds = frozenset(entries["kind"].unique().to_pylist())
+    if unknown := kinds - set(Kind):
+        raise FormatError(f"{location} holds entries of an unknown kind, {unknown}: upgrade routelake")
+    return Commit(writer, sequence, entries, kinds)

@@ -1,0 +1,88 @@
+"""A lake: the runs under one folder or URL."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from routelake.lake import checks, keys
+from routelake.lake.errors import InputError, NotFoundError
+from routelake.lake.manifest import Manifest
+from routelake.lake.run import Run
+from routelake.lake.shape import ModelShape
+from routelake.lake.store import MissingObjectError, open_store
+from routelake.lake.threads import parallel_map
+
+
+class Lake:
+    """`url` is a folder, s3://bucket/prefix, or any fsspec URL. The store is first touched when a run is."""
+
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        self._store = open_store(url)
+
+    def __repr__(self) -> str:
+        return f"Lake({self.url!r})"
+
+    @property
+    def url(self) -> str:
+        return self._store.url
+
+    def create_run(
+        self,
+        name: str,
+        shape: ModelShape,
+        *,
+        partitioning: Literal["bucket", "request"] | None = None,
+        buckets: int | None = None,
+        keep_order: bool | None = None,
+        ranked: bool | None = None,
+        rollup_labels: Iterable[str] | None = None,
+        model: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Run:
+        """Create a run, or open it if it exists with this shape and the options that are given.
+
+        A new run has partitioning="bucket", buckets=4, keep_order=True, ranked=False and no rollup labels.
+        """
+        options: dict[str, Any] = {
+            "partitioning": partitioning,
+            "buckets": buckets,
+            "keep_order": keep_order,
+            "ranked": ranked,
+            "rollup_labels": rollup_labels,
+            "model": model,
+        }
+        given = {option: value for option, value in options.items() if value is not None}
+        wanted = Manifest(name, shape, metadata=metadata or {}, **given)
+        key = keys.manifest(name)
+        stored = self._manifest(key)
+        if stored is None:
+            # Read back even if the put succeeded: a store that ignores the condition lets the last of two racers win.
+            self._store.put_if_absent(key, wanted.encode())
+            stored = Manifest.decode(self._store.get(key), self._store.locate(key))
+        if stored.name != name:
+            raise InputError(f"this store cannot tell run {name!r} from the existing run {stored.name!r}")
+        if stored.shape != shape:
+            raise InputError(f"run {name!r} exists with another shape: it has {stored.shape}, not {shape}")
+        for option in given:
+            if getattr(stored, option) != getattr(wanted, option):
+                raise InputError(
+                    f"run {name!r} exists with {option}={getattr(stored, option)!r}, not {getattr(wanted, option)!r}"
+                )
+        return Run(self._store, stored)
+
+    def run(self, name: str) -> Run:
+        manifest = self._manifest(keys.manifest(checks.text("a run's name", name)))
+        if manifest is None or manifest.name != name:
+            raise NotFoundError(f"there is no run {name!r} in {self.url}")
+        return Run(self._store, manifest)
+
+    def runs(self) -> list[Run]:
+        """All runs, by name."""
+        found = parallel_map(self._manifest, map(keys.manifest_in, self._store.list_folders(keys.RUNS)))
+        return sorted((Run(self._store, manifest) for manifest in found if manifest), key=lambda run: run.name)
+
+    def _manifest(self, key: str) -> Manifest | None:
+        try:
+            return Manifest.decode(self._store.get(key), self._store.locate(key))
+        except MissingObjectError:
+            return None

@@ -1,0 +1,63 @@
+"""run.json: a run's format version, shape and options, fixed when the run is created."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from routelake.lake import checks
+from routelake.lake.errors import FormatError, InputError
+from routelake.lake.shape import ModelShape, whole_number
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    shape: ModelShape
+    partitioning: str = "bucket"
+    buckets: int = 4
+    keep_order: bool = True
+    ranked: bool = False
+    rollup_labels: tuple[str, ...] = ()
+    model: str | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        checks.text("a run's name", self.name)
+        if not isinstance(self.shape, ModelShape):
+            raise InputError(f"shape must be a routelake.ModelShape, not {self.shape!r}")
+        if self.partitioning not in ("bucket", "request"):
+            raise InputError(f"partitioning must be 'bucket' or 'request', not {self.partitioning!r}")
+        for name in ("keep_order", "ranked"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.ranked and not self.keep_order:
+            raise InputError("ranked=True needs keep_order=True: sorted ids have no top slot")
+        if self.model is not None:
+            checks.text("model", self.model)
+        try:
+            metadata = json.loads(json.dumps(dict(self.metadata), allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"metadata must be a mapping that JSON can hold: {error}") from error
+        object.__setattr__(self, "metadata", metadata)
+        object.__setattr__(self, "buckets", whole_number("buckets", self.buckets, 1, 4096))
+        object.__setattr__(self, "rollup_labels", tuple(sorted(set(checks.texts("rollup_labels", self.rollup_labels)))))
+
+    def encode(self) -> bytes:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}).encode()
+
+    @classmethod
+    def decode(cls, data: bytes, location: str) -> "Manifest":
+        try:
+            stored = json.loads(data)
+            if stored["format_version"] > FORMAT_VERSION:
+                raise FormatError(
+                    f"{location} has format version {stored['format_version']}, "
+                    f"and this routelake reads up to version {FORMAT_VERSION}: upgrade routelake"
+                )
+            stored["shape"] = ModelShape(*(stored["shape"][part.name] for part in fields(ModelShape)))
+            return cls(**{option.name: stored[option.name] for option in fields(cls)})
+        except (ValueError, KeyError, TypeError) as error:
+            raise FormatError(f"{location} is damaged: {error!r}") from error

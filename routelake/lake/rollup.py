@@ -1,0 +1,126 @@
+"""Expert counts by cell: one file for each commit, so that load is known without a scan of the tokens."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields
+from datetime import datetime
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from routelake.lake import packing, parquet
+from routelake.lake.manifest import Manifest
+from routelake.lake.packing import PackedRows, Words
+from routelake.lake.segment import UNKNOWN
+
+SCHEMA = pa.schema(
+    [
+        ("step", pa.int64()),
+        ("labels", parquet.LABELS),
+        ("source", pa.string()),
+        ("captured_at", parquet.TIME),
+        ("policy_version", pa.int64()),
+        ("phase", pa.string()),
+        ("cached", pa.bool_()),
+        ("layer", pa.int32()),
+        ("tokens", pa.list_(pa.int64())),  # by expert
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Cell:
+    step: int | None
+    labels: tuple[tuple[str, str], ...]
+    source: str | None
+    captured_at: datetime
+    policy_version: int | None
+    phase: str
+    cached: bool
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive rows of one segment, with what decides their cells."""
+
+    rows: PackedRows
+    versions: NDArray[np.int64]
+    prompt_rows: int  # how many of the first rows are the prompt's, and how many are cached; either may be out of range
+    cached_rows: int
+    step: int | None
+    labels: Iterable[tuple[str, str]]
+    source: str | None
+    captured_at: datetime
+
+
+class Rollup:
+    def __init__(self, manifest: Manifest) -> None:
+        self._shape = shape = manifest.shape
+        self._labels = set(manifest.rollup_labels)
+        self._counts: dict[Cell, NDArray[np.int64]] = defaultdict(
+            lambda: np.zeros((shape.num_moe_layers, shape.num_experts), np.int64)
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self._counts)
+
+    def add(self, stretches: Iterable[Stretch], sign: int = 1) -> "Rollup":
+        uncounted: dict[Cell, list[Words]] = defaultdict(list)
+        for stretch in stretches:
+            rows = stretch.rows
+            for cell, first, stop in self._cells(stretch):
+                valid = rows.valid[first:stop]
+                if not valid.any():
+                    continue
+                if (first, stop) in rows.counts:
+                    self._counts[cell] += sign * rows.counts[first, stop].astype(np.int64)
+                else:
+                    uncounted[cell].append(rows.words[:, first:stop][:, slice(None) if valid.all() else valid])
+        for cell, parts in uncounted.items():  # one count per cell: a count per request would be mostly overhead
+            words = np.empty((len(parts[0]), sum(part.shape[1] for part in parts)), np.int64)
+            self._counts[cell] += sign * packing.count(np.concatenate(parts, axis=1, out=words), self._shape)
+        return self
+
+    def _cells(self, stretch: Stretch) -> Iterator[tuple[Cell, int, int]]:
+        num_rows = len(stretch.rows.valid)
+        versions = stretch.versions[:num_rows]
+        changes = (np.flatnonzero(versions[1:] != versions[:-1]) + 1).tolist()
+        cuts = {
+            cut for cut in (0, stretch.prompt_rows, stretch.cached_rows, num_rows, *changes) if 0 <= cut <= num_rows
+        }
+        labels = tuple(pair for pair in stretch.labels if pair[0] in self._labels)
+        for first, stop in pairwise(sorted(cuts)):
+            version = None if versions[first] == UNKNOWN else int(versions[first])
+            phase = "prompt" if first < stretch.prompt_rows else "response"
+            cached = first < stretch.cached_rows
+            yield Cell(stretch.step, labels, stretch.source, stretch.captured_at, version, phase, cached), first, stop
+
+    def load(self, data: bytes, location: str) -> "Rollup":
+        """Add the counts of a stored rollup."""
+        table = parquet.decode(data, SCHEMA, location)
+        num_layers = self._shape.num_moe_layers
+        with parquet.damage_named(location):
+            counts = table["tokens"].combine_chunks().flatten().to_numpy()
+            counts = counts.reshape(-1, num_layers, self._shape.num_experts)
+        cells = table.drop_columns(["layer", "tokens"]).take(np.arange(0, len(table), num_layers)).to_pylist()
+        for cell, cell_counts in zip(cells, counts, strict=True):
+            self._counts[Cell(**cell | {"labels": tuple(cell["labels"])})] += cell_counts
+        return self
+
+    def encode(self) -> bytes:
+        """A row for each layer of each cell that has tokens."""
+        shape = self._shape
+        cells = {cell: counts for cell, counts in self._counts.items() if counts.any()}
+        repeat = np.repeat(np.arange(len(cells)), shape.num_moe_layers)
+        columns: list[Any] = [
+            pa.array([getattr(cell, key.name) for cell in cells], SCHEMA.field(key.name).type).take(repeat)
+            for key in fields(Cell)
+        ]
+        columns.append(np.tile(np.array(shape.moe_layers, np.int32), len(cells)))
+        offsets = np.arange(len(repeat) + 1, dtype=np.int32) * shape.num_experts
+        columns.append(pa.ListArray.from_arrays(offsets, np.array(list(cells.values()), np.int64).reshape(-1)))
+        table = pa.table(columns, schema=SCHEMA)
+        return parquet.encode(SCHEMA, [table], use_dictionary=False, write_statistics=["step", "layer"])

@@ -1,0 +1,27 @@
+"""The stores that a lake can live on."""
+
+import os
+
+from routelake.lake.errors import InputError
+from routelake.lake.store.base import MissingObjectError, Store
+from routelake.lake.store.files import FolderStore, FsspecStore
+from routelake.lake.store.s3 import S3Store
+
+__all__ = ["MissingObjectError", "Store", "open_store"]
+
+
+def open_store(location: str | os.PathLike[str]) -> Store:
+    """The store behind a folder or a URL. Nothing is read or created yet."""
+    url = os.fspath(location) if isinstance(location, str | os.PathLike) else ""
+    if not url:
+        raise InputError(f"a lake is a folder or a URL such as s3://bucket/prefix, not {location!r}")
+    if url.lower().startswith("s3:/") and url[4:5] != "/":
+        raise InputError(f"{url} lacks a slash: give an S3 lake as the text s3://bucket/prefix, not as a Path")
+    scheme, separator, rest = url.partition("://")
+    if not separator:
+        return FolderStore(url)
+    if scheme.lower() in ("file", "local"):
+        return FolderStore(rest)
+    if scheme.lower() in ("s3", "s3a"):
+        return S3Store(rest)
+    return FsspecStore(url)

@@ -1,0 +1,151 @@
+"""Folders, and every other store that fsspec knows."""
+
+import os
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from routelake.lake.errors import InputError, StorageError
+from routelake.lake.store.base import MissingObjectError, Store
+
+# fsspec shares one instance of a file system, and the synchronous ones (memory, FTP) are not safe in threads.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+class FsspecStore(Store):
+    def __init__(self, url: str) -> None:
+        try:
+            self._fs, root = fsspec.core.url_to_fs(url)
+        except (ValueError, ImportError) as error:
+            raise InputError(f"cannot open {url}: {error}") from error
+        except OSError as error:
+            raise StorageError(f"cannot open {url}: {error}") from error
+        self._root: str = root.rstrip("/")
+        self.url = url.rstrip("/")
+
+    def get(self, key: str, span: tuple[int, int] | None = None) -> bytes:
+        start, end = span or (None, None)
+        with self._explained("read", key):
+            return bytes(self._fs.cat_file(self._path(key), start=start, end=end))
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._explained("write", key):
+            self._write(self._path(key), data, replace=True)
+
+    def put_if_absent(self, key: str, data: bytes) -> bool:
+        with self._explained("write", key):
+            return self._write(self._path(key), data, replace=False)
+
+    def list_keys(self, folder: str, after: str = "") -> list[str]:
+        keys = []
+        for name, is_folder in self._children(folder):
+            keys += self.list_keys(f"{folder}{name}/", after) if is_folder else [folder + name]
+        return sorted(key for key in keys if key > after)
+
+    def list_folders(self, folder: str) -> list[str]:
+        return sorted(name for name, is_folder in self._children(folder) if is_folder)
+
+    def _children(self, folder: str) -> list[tuple[str, bool]]:
+        # Not fsspec's `find`, which takes a folder that it may not read for an empty one.
+        path = self._path(folder).rstrip("/")
+        with self._explained("list", folder):
+            try:
+                self._fs.invalidate_cache(path)
+                entries = self._fs.ls(path, detail=True)
+            except FileNotFoundError:
+                return []
+        names = ((entry["name"].rstrip("/"), entry["type"] == "directory") for entry in entries)
+        return [(name.rsplit("/", 1)[-1], is_folder) for name, is_folder in names if name != path]
+
+    def _write(self, path: str, data: bytes, replace: bool) -> bool:
+        self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+        try:
+            self._fs.pipe_file(path, data, mode="overwrite" if replace else "create")
+        except FileExistsError:
+            return False
+        return True
+
+    def _path(self, key: str) -> str:
+        if ".." in key.split("/"):
+            raise ValueError("the key leaves the lake")
+        return f"{self._root}/{key}"
+
+    def _guard(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._fs.async_impl else _ONE_AT_A_TIME
+
+    @contextmanager
+    def _explained(self, action: str, key: str) -> Iterator[None]:
+        try:
+            with self._guard():
+                yield
+        except FileNotFoundError as error:
+            raise MissingObjectError(f"cannot {action} {self.locate(key)}: it does not exist") from error
+        except Exception as error:  # each back end has exceptions of its own
+            cause = getattr(error, "strerror", None) or error
+            raise StorageError(f"cannot {action} {self.locate(key)}: {cause}") from error
+
+
+class FolderStore(FsspecStore):
+    """Adds what fsspec's local writes lack: a file appears whole, and is on the disk when the call returns."""
+
+    def __init__(self, folder: str) -> None:
+        self._fs = fsspec.filesystem("file")
+        self._root = self.url = Path(folder).expanduser().absolute().as_posix()
+
+    def _guard(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _children(self, folder: str) -> list[tuple[str, bool]]:
+        # fsspec's `ls` stats every file, which makes a poll slow, and fails where a temporary file has just gone.
+        with self._explained("list", folder), suppress(FileNotFoundError), os.scandir(self._path(folder)) as entries:
+            return [(entry.name, entry.is_dir()) for entry in entries]
+        return []
+
+    def _write(self, path: str, data: bytes, replace: bool) -> bool:
+        folder = Path(path).parent
+        _make_folder(folder)
+        temporary = folder / f".{uuid.uuid4().hex}.tmp"
+        try:
+            with temporary.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if replace:
+                temporary.replace(path)
+            elif not _link(temporary, path):
+                return False
+        finally:
+            temporary.unlink(missing_ok=True)
+        _sync_folder(folder)
+        return True
+
+
+def _link(source: Path, target: str) -> bool:
+    try:
+        os.link(source, target)
+    except OSError:
+        if os.path.exists(target):
+            return False
+        source.replace(target)  # a mount without hard links
+    return True
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some mounts cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,129 @@
+"""S3 and its look-alikes, through boto3 and the standard AWS settings."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from routelake.lake.errors import InputError, StorageError
+from routelake.lake.store.base import MissingObjectError, Store
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+_ATTEMPTS = 4  # for the two failures that botocore does not retry: a body cut short, and 409 on a conditional put
+_BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "InvalidTokenId"}
+_CREDENTIALS_HINT = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+
+
+class S3Store(Store):
+    def __init__(self, path: str) -> None:
+        self._bucket, _, prefix = path.partition("/")
+        if not self._bucket:
+            raise InputError(f"s3://{path} names no bucket")
+        prefix = prefix.strip("/")
+        self._prefix = f"{prefix}/" if prefix else ""
+        self._path = f"{self._bucket}/{prefix}".rstrip("/")
+        self.url = f"s3://{self._path}"
+        # By process id: a forked child must use neither its parent's sockets nor a lock that was held at the fork.
+        self._clients: dict[int, S3Client] = {}
+        self._locks: dict[int, threading.Lock] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return S3Store, (self._path,)
+
+    @property
+    def _client(self) -> "S3Client":
+        pid = os.getpid()
+        with self._locks.setdefault(pid, threading.Lock()):
+            if pid not in self._clients:
+                import boto3
+                from botocore.config import Config
+
+                config = Config(max_pool_connections=64, connect_timeout=10, retries={"mode": "standard"})
+                self._clients[pid] = boto3.session.Session().client("s3", config=config)
+            return self._clients[pid]
+
+    def get(self, key: str, span: tuple[int, int] | None = None) -> bytes:
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        options: dict[str, Any] = {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
+        attempt = 1
+        with self._explained("read", key):
+            while True:
+                try:
+                    body = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key, **options)["Body"]
+                except ClientError as error:
+                    if _code(error) == "InvalidRange":
+                        return b""
+                    raise
+                try:
+                    return body.read()
+                except BotoCoreError:
+                    if attempt == _ATTEMPTS:
+                        raise
+                    attempt += 1
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._explained("write", key):
+            self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data)
+
+    def put_if_absent(self, key: str, data: bytes) -> bool:
+        from botocore.exceptions import ClientError
+
+        attempt = 1
+        with self._explained("write", key):
+            while True:
+                try:
+                    self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data, IfNoneMatch="*")
+                    return True
+                except ClientError as error:
+                    if _code(error) == "PreconditionFailed":
+                        return False
+                    if _code(error) != "ConditionalRequestConflict" or attempt == _ATTEMPTS:
+                        raise
+                    time.sleep(0.1 * attempt)
+                    attempt += 1
+
+    def list_keys(self, folder: str, after: str = "") -> list[str]:
+        pages = self._list(folder, **({"StartAfter": self._prefix + after} if after else {}))
+        return sorted(item["Key"][len(self._prefix) :] for page in pages for item in page.get("Contents", ()))
+
+    def list_folders(self, folder: str) -> list[str]:
+        skip = len(self._prefix + folder)
+        pages = self._list(folder, Delimiter="/")
+        return sorted(item["Prefix"][skip:-1] for page in pages for item in page.get("CommonPrefixes", ()))
+
+    def _list(self, folder: str, **options: Any) -> list[Any]:
+        with self._explained("list", folder):
+            paginator = self._client.get_paginator("list_objects_v2")
+            return list(paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + folder, **options))
+
+    @contextmanager
+    def _explained(self, action: str, key: str) -> Iterator[None]:
+        from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+
+        failed = f"cannot {action} {self.locate(key)}"
+        try:
+            yield
+        except ClientError as error:
+            code = _code(error)
+            if code == "NoSuchKey":
+                raise MissingObjectError(f"{failed}: it does not exist") from error
+            if code == "NoSuchBucket":
+                cause = f"the bucket {self._bucket!r} does not exist at {self._client.meta.endpoint_url}"
+            elif code in _BAD_CREDENTIALS:
+                cause = f"the store refused the credentials ({code}); {_CREDENTIALS_HINT}"
+            else:
+                cause = f"the store answered {code}: {error.response.get('Error', {}).get('Message', '')}"
+            raise StorageError(f"{failed}: {cause}") from error
+        except NoCredentialsError as error:
+            raise StorageError(f"{failed}: no credentials were found; {_CREDENTIALS_HINT}") from error
+        except (BotoCoreError, ValueError) as error:  # a malformed endpoint is a ValueError
+            raise StorageError(f"{failed}: {' '.join(str(error).split())}") from error
+
+
+def _code(error: Any) -> str:
+    return str(error.response.get("Error", {}).get("Code", ""))
