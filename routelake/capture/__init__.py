@@ -1,0 +1,11 @@
+"""Capture MoE routing inside an engine: the recorder, and its adapters for transformers."""
+
+from routelake.lake.errors import needs_extra
+
+with needs_extra("transformers"):
+    from routelake.capture.generate import GenerateRecording, record_generate
+    from routelake.capture.recorder import Recorder
+    from routelake.capture.request import Counters, Request
+    from routelake.models.moe import model_shape, ranks_slots
+
+__all__ = ["Counters", "GenerateRecording", "Recorder", "Request", "model_shape", "ranks_slots", "record_generate"]

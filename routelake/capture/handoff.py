@@ -1,0 +1,133 @@
+"""The stepping thread's side of a finish: plan the gather, launch it, and leave the rest to the worker."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import pairwise
+from operator import index
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from routelake.capture.request import Request
+from routelake.capture.staging import Staging
+from routelake.capture.table import Table
+from routelake.capture.worker import Batch, Item, Worker
+from routelake.kernels.finish import SPAN_FIELDS
+from routelake.lake.errors import InputError, StorageError
+
+# While the store is down, dropped requests still queue their tokens, to be committed as missing. This bounds them.
+MAX_BACKLOG_TOKENS = 2**24
+
+
+class Handoff:
+    def __init__(self, table: Table, worker: Worker, staging_bytes: int, wait: bool) -> None:
+        self._table, self._worker, self._wait = table, worker, wait
+        self._staging = Staging(max(staging_bytes // 8, table.layout.count_words), table.device)
+        self._saved: dict[str, int] = {}  # preempted requests, and the position up to which their rows are held
+        self._tokens_put = 0
+        self._items: list[Item] = []
+        self._spans: list[int] = [0] * SPAN_FIELDS  # an empty span, which compiles the kernel before serving
+        self._blocks: list[int] = []
+        self._launch()
+
+    def submit(
+        self, requests: Iterable[Request], action: Literal["store", "hold", "drop", "skip"], reason: str | None = None
+    ) -> None:
+        for request in requests:
+            try:
+                self._add(request, action, reason)
+            except (TypeError, ValueError) as error:
+                problem = InputError(f"request {request.request_id!r} is malformed: {error}")
+                self._worker.lose(request.request_id, 0, problem)
+        self._send()
+
+    def forget(self) -> None:
+        self._saved.clear()
+        self._worker.put("forget")
+
+    def _add(self, request: Request, action: Literal["store", "hold", "drop", "skip"], reason: str | None) -> None:
+        num_tokens, start = len(request.token_ids), index(request.start)
+        if start < 0:
+            raise ValueError(f"start is {start}")
+        first = max(start, self._saved.get(request.request_id, 0))
+        stop = num_tokens - 1 if request.computed_tokens is None else index(request.computed_tokens)
+        if action == "hold":
+            # In the middle of a prefill these rows have produced no token, and the recomputed ones will.
+            if stop < max(num_tokens - 1, request.prompt_tokens or 0) or stop <= first:
+                return
+            item = Item(action, request, (), None, None, None)
+        else:
+            stop = min(stop, num_tokens - 1) if action == "store" else 0
+            labels = None if request.labels is None else dict(request.labels)
+            token_ids, logprobs = _copy(request.token_ids), _copy(request.logprobs)
+            item = Item(action, request, token_ids, logprobs, labels, reason or request.finish_reason)
+            held = self._saved.pop(request.request_id, None)
+            if self._tokens_put - self._worker.tokens_done > MAX_BACKLOG_TOKENS and not self._wait:
+                error = StorageError(f"the recorder is over {MAX_BACKLOG_TOKENS} tokens ahead of its writer")
+                self._worker.lose(request.request_id, max(num_tokens - 1 - start, 0), error)
+                if held is not None:  # so that the worker lets go of its rows
+                    self._items.append(Item("skip", replace(request, token_ids=()), (), None, None, None))
+                return
+        stop = min(stop, len(request.blocks) * self._table.page_size)
+        if first < stop:
+            self._plan(item, first, stop)
+            if action == "hold":
+                self._saved[request.request_id] = stop
+        self._tokens_put += len(item.token_ids)
+        self._items.append(item)
+
+    def _plan(self, item: Item, first: int, stop: int) -> None:
+        request, layout, page_size = item.request, self._table.layout, self._table.page_size
+        blocks = request.blocks[first // page_size : (stop - 1) // page_size + 1]
+        blocks = blocks.tolist() if isinstance(blocks, np.ndarray | torch.Tensor) else blocks
+        index(sum(blocks))  # refuses what is not an integer now, before it can spoil the other requests' launch
+        # The rollup counts cached, prompt and response tokens apart.
+        edges = {index(request.cached_tokens), index(request.prompt_tokens or 0)}
+        item.cuts = cuts = [first, *sorted(edge for edge in edges if first < edge < stop), stop]
+        num_rows = stop - first
+        item.num_words = layout.num_columns * num_rows + layout.count_words * (len(cuts) - 1)
+        item.offset = offset = self._reserve(item.num_words)
+        if offset is not None:
+            blocks_at, counts_at = len(self._blocks) - first // page_size, offset + layout.num_columns * num_rows
+            self._blocks += blocks
+            for left, right in pairwise(cuts):
+                self._spans += (blocks_at, left, right - left, offset + left - first, num_rows, counts_at)
+                counts_at += layout.count_words
+
+    def _reserve(self, num_words: int) -> int | None:
+        offset = self._staging.reserve(num_words)
+        if offset is None and self._wait:
+            self._send()
+            self._worker.drain()
+            if num_words > self._staging.size:
+                self._staging = Staging(num_words, self._table.device)
+            offset = self._staging.reserve(num_words)
+        return offset
+
+    def _send(self) -> None:
+        if self._items:
+            written = self._launch() if self._spans else None
+            self._worker.put(Batch(self._items, self._staging, self._staging.reserved, written))
+            self._items = []
+
+    def _launch(self) -> torch.Event | None:
+        table, spans, blocks = self._table, self._spans, self._blocks
+        self._spans, self._blocks = [], []
+        for at in range(0, len(spans), SPAN_FIELDS):
+            spans[at] += len(spans)
+        plan = table.uploader.share(spans + blocks).to(table.device, non_blocking=True)
+        num_spans = len(spans) // SPAN_FIELDS
+        table.kernels.gather_spans(table.layout, table.rows, table.page_size, plan, num_spans, self._staging.words)
+        if table.device.type != "cuda":
+            return None
+        written = torch.Event(table.device)
+        written.record(torch.accelerator.current_stream(table.device))
+        return written
+
+
+def _copy(values: Any) -> Any:
+    """Converting a list to an array takes several times longer than copying it, so that is left to the worker."""
+    if values is None:
+        return None
+    return values[:] if isinstance(values, list | tuple) else np.asarray(values).copy()

@@ -1,0 +1,43 @@
+"""What an engine tells the recorder about a request, and what the recorder tells back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A request as its engine sees it, just before its KV blocks are freed. Everything here is on the host.
+
+    `token_ids` is the whole sequence so far, without rejected or unverified draft tokens. `blocks` is its block
+    table, from position 0. `computed_tokens` says how many tokens have been through the model, and defaults to all
+    but the last. The other fields go to `Writer.append`.
+    """
+
+    request_id: str
+    token_ids: Sequence[int] | NDArray[Any]
+    blocks: Sequence[int] | NDArray[Any]
+    _: KW_ONLY
+    computed_tokens: int | None = None
+    start: int = 0
+    prompt_tokens: int | None = None
+    cached_tokens: int = 0
+    logprobs: Sequence[float] | NDArray[Any] | None = None
+    step: int | None = None
+    group: str | None = None
+    labels: Mapping[str, str] | None = None
+    final: bool = True
+    finish_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Totals so far. Each row of a finished request is counted once, when the background worker reaches it."""
+
+    requests: int = 0  # handed to the writer
+    lost_requests: int = 0  # not stored at all: malformed, refused by the writer, or beyond the backlog's bound
+    rows_captured: int = 0
+    rows_missing: int = 0  # the table had no trustworthy routing for them
+    rows_dropped: int = 0  # given up: no room, an abort without `keep`, a finish while suspended, a lost request
