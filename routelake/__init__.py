@@ -15,6 +15,7 @@ from routelake.lake.routing import Routing
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
 from routelake.lake.writer import Writer
+from routelake.query import connect
 
 __all__ = [
     "ConflictError",
@@ -30,4 +31,5 @@ __all__ = [
     "Run",
     "StorageError",
     "Writer",
+    "connect",
 ]
