@@ -1,6 +1,7 @@
 """Settings that keep every test on this machine, and the stores that tests write to."""
 
 import os
+import shutil
 import uuid
 
 import pytest
@@ -8,6 +9,9 @@ import pytest
 from tests import s3_server
 
 s3_server.isolate(os.environ)
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more, and tests run side by side
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports triton
 
 
 @pytest.fixture(scope="session")

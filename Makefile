@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test lint dev pins
+
+# make demo LAKE=s3://bucket/prefix
+demo: .venv/.all
+	$(BIN)/routelake demo $(if $(LAKE),"$$LAKE")
+
+test: dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+dev: .venv/.dev
+
+# Rewrites the pins from what is installed. Triton is left out: a CUDA build of torch pins its own.
+pins:
+	$(BIN)/python -m pip freeze --exclude-editable --exclude triton | sed 's/+cpu$$//' > constraints.txt
+
+.venv/.all .venv/.dev: .venv/.%: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "routelake needs Python 3.11 or newer: try make PYTHON=python3.12")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(INSTALL) '.[$*]'
+	touch $@

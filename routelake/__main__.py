@@ -1,0 +1,3 @@
+from routelake.cli import main
+
+main()

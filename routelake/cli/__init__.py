@@ -1,0 +1,32 @@
+"""The `routelake` command. Each command imports what is heavy only when it runs."""
+
+import importlib
+import os
+import sys
+
+import typer
+
+from routelake.cli.terminal import note
+from routelake.lake.errors import RouteLakeError
+
+# Each is a module of this package, with a function of the same name.
+COMMANDS = ["demo", "record", "sql", "runs"]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    app = typer.Typer(
+        help="A data lake for Mixture-of-Experts routing.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for name in COMMANDS:
+        app.command(name)(getattr(importlib.import_module(f"{__name__}.{name}"), name))
+    try:
+        app(arguments, prog_name="routelake")
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except RouteLakeError as error:
+        note(f"routelake: {error}")
+        sys.exit(1)

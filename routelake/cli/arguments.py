@@ -1,0 +1,8 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+LakeUrl = Annotated[str, typer.Argument(metavar="LAKE", help="A folder, s3://bucket/prefix, or any fsspec URL.")]
+RunName = Annotated[str, typer.Option("--run", help="The run's name.")]

@@ -1,0 +1,25 @@
+"""`routelake runs`."""
+
+from typing import Annotated
+
+import typer
+
+from routelake.cli.arguments import LakeUrl
+from routelake.cli.sql import open_lake
+from routelake.cli.terminal import print_table
+from routelake.lake.lake import Lake
+
+_QUERY = """
+SELECT run, model, num_layers AS layers, num_experts AS experts, top_k, requests, tokens, finished
+FROM runs WHERE run = coalesce($run, run)
+"""
+
+
+def runs(lake: LakeUrl, run: Annotated[str | None, typer.Option(help="Show this run alone.")] = None) -> None:
+    """List a lake's runs."""
+    if run is not None:
+        Lake(lake).run(run)
+    with open_lake(lake) as connection:
+        result = connection.sql(_QUERY, params={"run": run})
+        if rows := result.fetchall():
+            print_table(result.columns, rows)
