@@ -1,0 +1,91 @@
+"""`routelake export`."""
+
+import re
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from routelake.cli.arguments import LakeUrl, RunName
+from routelake.cli.terminal import console, note, progress_bar, visible
+from routelake.ingest.export import Layout, Selection, select, write_fastdeploy, write_npz
+from routelake.lake.errors import ConflictError, InputError
+from routelake.lake.lake import Lake
+
+
+class Format(StrEnum):
+    NPZ = "npz"
+    FASTDEPLOY_FUSED = "fastdeploy-fused"
+    FASTDEPLOY_FLAT = "fastdeploy-flat"
+    FASTDEPLOY_LAYERS = "fastdeploy-layers"
+
+
+class Dtype(StrEnum):
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    INT32 = "int32"
+
+
+_LAYOUTS: dict[Format, Layout] = {
+    Format.FASTDEPLOY_FUSED: "fused",
+    Format.FASTDEPLOY_FLAT: "flat",
+    Format.FASTDEPLOY_LAYERS: "layers",
+}
+
+
+def export(
+    lake: LakeUrl,
+    run: RunName,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write; for FastDeploy, the folder.")],
+    output_format: Annotated[Format, typer.Option("--format", help="What to write.")] = Format.NPZ,
+    steps: Annotated[str | None, typer.Option(help="Only these steps, as in 3 or 0-9,20 or 100-.")] = None,
+    request: Annotated[list[str] | None, typer.Option(help="Only this request id. May be repeated.")] = None,
+    prefix: Annotated[str | None, typer.Option(help="Only the requests whose id starts with this.")] = None,
+    max_model_len: Annotated[
+        int | None, typer.Option(min=1, help="FastDeploy: rows in each file. The default is the longest request's.")
+    ] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="FastDeploy: the ids' type, if not the narrowest.")] = None,
+) -> None:
+    """Write a run's routing as files that other programs read."""
+    if output_format not in _LAYOUTS and (max_model_len or dtype):
+        raise InputError("--max-model-len and --dtype belong to the fastdeploy formats")
+    ranges = step_ranges(steps)
+    selection = select(Lake(lake).run(run), request or (), prefix, ranges)
+    _export_requests(selection, output, output_format, max_model_len, dtype)
+
+
+def step_ranges(steps: str | None) -> list[tuple[int, int]]:
+    """`--steps` as ranges that include both ends."""
+    ranges = []
+    for part in [] if steps is None else steps.split(","):
+        found = re.fullmatch(r"\s*([0-9]{1,18})\s*(-\s*([0-9]{1,18})?)?\s*", part)
+        if not found:
+            raise InputError(f"--steps takes steps and ranges, as in 3 or 0-9,20 or 100-, not {steps!r}")
+        first = int(found[1])
+        ranges.append((first, int(found[3] or 2**63 - 1) if found[2] else first))
+    return ranges
+
+
+def _export_requests(
+    selection: Selection, output: Path, output_format: Format, max_model_len: int | None, dtype: Dtype | None
+) -> None:
+    requests, renamed = selection.requests, {}
+    if len(requests):
+        with progress_bar() as bar:
+            advance = partial(bar.advance, bar.add_task("Requests", total=len(requests)))
+            if output_format is Format.NPZ:
+                write_npz(selection, output, advance)
+            else:
+                renamed = write_fastdeploy(selection, output, _LAYOUTS[output_format], max_model_len, dtype, advance)
+        console().print(visible(f"Exported {len(requests):,} requests to {output}."))
+    for request_id, name in renamed.items():
+        note(f"The id {request_id!r} cannot name a file, so that request is written as {name}")
+    if incomplete := requests["complete"].to_pylist().count(False):
+        note(f"{incomplete:,} of them are not complete: a turn has not arrived.")
+    if selection.conflicts:
+        raise ConflictError(
+            f"{len(selection.conflicts):,} requests were left out because their segments disagree on the tokens, "
+            f"the first being {selection.conflicts[0]!r}"
+        )
