@@ -14,6 +14,12 @@ if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports triton
 
 
+@pytest.fixture(autouse=True)
+def spool_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROUTELAKE_SPOOL", str(tmp_path / "spool"))
+    return tmp_path / "spool"
+
+
 @pytest.fixture(scope="session")
 def s3_endpoint(tmp_path_factory):
     with s3_server.serve(tmp_path_factory.mktemp("s3")) as endpoint:

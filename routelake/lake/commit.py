@@ -1,12 +1,14 @@
 """A commit file: the entries that one put makes visible. An entry's id is (writer, sequence, index)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from routelake.lake import parquet
 from routelake.lake.errors import FormatError
@@ -18,11 +20,13 @@ class Kind(StrEnum):
     DELETE = "delete"  # hides the segment or annotation that it targets
     FINISH = "finish"  # the run is finished
     SEAL = "seal"  # this writer commits nothing more
+    FENCE = "fence"  # the same, said by gc; a writer that finds this in its way goes on under a new id
 
 
 ID_COLUMNS = ["writer", "sequence", "index"]
 TARGET_COLUMNS = [f"target_{name}" for name in ID_COLUMNS]
 
+RANGES = parquet.list_of(pa.struct([("start", pa.int32()), ("stop", pa.int32())]))
 SCHEMA = pa.schema(
     [
         ("kind", pa.string()),
@@ -34,10 +38,11 @@ SCHEMA = pa.schema(
         ("start", pa.int32()),
         ("stop", pa.int32()),
         ("num_rows", pa.int32()),
-        ("missing", pa.list_(pa.field("element", pa.struct([("start", pa.int32()), ("stop", pa.int32())])))),
+        ("missing", RANGES),
         ("missing_reason", pa.string()),
         ("prefix_crc", pa.int64()),
         ("prompt_tokens", pa.int32()),
+        ("responses", RANGES),  # more positions that were sampled, as compaction learned from other segments
         ("cached_tokens", pa.int32()),
         ("step", pa.int64()),
         ("policy_version", pa.int64()),
@@ -74,6 +79,23 @@ class Commit:
     kinds: frozenset[str]
 
 
+def of_kind(entries: pa.Table, kind: Kind) -> pa.Table:
+    chosen = pc.equal(entries["kind"], pa.scalar(kind.value, pa.string()))
+    count = pc.sum(chosen).as_py()
+    return entries if count == len(entries) else entries.filter(chosen) if count else EMPTY
+
+
+def among(entries: pa.Table, name: str, texts: Collection[str] | pa.Array) -> NDArray[np.bool_]:
+    """Which entries have one of these texts in a column."""
+    wanted = texts if isinstance(texts, pa.Array) else pa.array(list(texts), pa.string())
+    return np.asarray(pc.is_in(entries[name], wanted).to_numpy(), bool)
+
+
+def with_column(entries: pa.Table, name: str, values: pa.Array) -> pa.Table:
+    field = SCHEMA.field(name)
+    return entries.set_column(entries.schema.get_field_index(name), field, values.cast(field.type))
+
+
 def encode(writer: str, sequence: int, entries: Sequence[Mapping[str, Any]]) -> bytes:
     """Each entry gives its kind and that kind's columns."""
     size = len(entries)
@@ -90,6 +112,8 @@ def encode(writer: str, sequence: int, entries: Sequence[Mapping[str, Any]]) -> 
 def decode(writer: str, sequence: int, data: bytes, location: str) -> Commit:
     entries = parquet.decode(data, SCHEMA, location)
     kinds = frozenset(entries["kind"].unique().to_pylist())
+    if not len(entries) or not np.array_equal(parquet.filled(entries["index"], -1), np.arange(len(entries))):
+        raise FormatError(f"{location} is damaged: entries are missing")
     if unknown := kinds - set(Kind):
         raise FormatError(f"{location} holds entries of an unknown kind, {unknown}: upgrade routelake")
     return Commit(writer, sequence, entries, kinds)

@@ -12,19 +12,18 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from routelake.lake import parquet
 from routelake.lake.errors import FormatError
-from routelake.lake.segment import UNKNOWN
 from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.threads import parallel_map
-from routelake.lake.token_file import TokenFile
+from routelake.lake.token_file import NULL_AS, TokenFile
 
 _MAX_GAP = 16 << 10  # unwanted bytes worth fetching to save a request
 _JOB_BYTES = 4 << 20  # what one thread fetches before it decodes
 _CACHED_FOOTERS = 256
-_NULL_AS = {"token_id": UNKNOWN, "logprob": np.nan, "policy_version": UNKNOWN}
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,11 @@ class _Footer:
     def __init__(self, data: bytes) -> None:
         self.metadata = metadata = parquet.open_file(data).metadata
         self.first_rows = [0, *accumulate(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))]
-        self._numbers = {metadata.schema.column(n).path: n for n in range(metadata.num_columns)}
+        self.columns = {metadata.schema.column(n).path: n for n in range(metadata.num_columns)}
 
     def byte_ranges(self, row_group: int, columns: Iterable[str]) -> list[tuple[int, int]]:
         group = self.metadata.row_group(row_group)
-        chunks = (group.column(self._numbers[name]) for name in columns)
+        chunks = (group.column(self.columns[name]) for name in columns)
         starts = ((chunk.dictionary_page_offset or chunk.data_page_offset, chunk) for chunk in chunks)
         return [(start, start + chunk.total_compressed_size) for start, chunk in starts]
 
@@ -87,6 +86,31 @@ class Fetcher:
         plans = parallel_map(lambda file: self._plan(file, by_file[file], word_columns), by_file)
         parallel_map(lambda job: self._run(job, word_columns), (job for plan in plans for job in plan))
 
+    def whole(self, file: TokenFile) -> bytes:
+        """A file whose size and footer are as they were written."""
+        data = self._store.get(file.file)
+        if TokenFile.describe(file.file, data) != file:
+            cause = "its footer fails its checksum" if len(data) == file.file_size else "its size has changed"
+            raise FormatError(f"{self._store.locate(file.file)} is damaged: {cause}")
+        return data
+
+    def row_group(self, file: TokenFile, number: int, schema: pa.Schema) -> pa.Table:
+        with parquet.damage_named(self._store.locate(file.file)):
+            footer = self._footer(file)
+            reader = self._open(file, footer, footer.byte_ranges(number, footer.columns))
+            return parquet.conform(reader.read_row_group(number, schema.names, use_threads=False), schema)
+
+    def _open(self, file: TokenFile, footer: _Footer, spans: Iterable[tuple[int, int]]) -> pq.ParquetFile:
+        # Arrow reads from an image of the file in which only the wanted ranges are filled. The rest is never touched,
+        # and so takes no memory.
+        image = np.empty(file.file_size, np.uint8)
+        for start, stop in _coalesce(spans):
+            data = self._store.get(file.file, (start, stop))
+            if len(data) != stop - start:
+                raise ValueError("it is cut short")
+            image[start:stop] = np.frombuffer(data, np.uint8)
+        return parquet.open_file(image, footer.metadata)
+
     def _read_footer(self, file: TokenFile) -> _Footer:
         data = self._store.get(file.file, (file.file_size - file.footer_size, file.file_size))
         if zlib.crc32(data) != file.footer_crc:
@@ -115,20 +139,8 @@ class Fetcher:
             return jobs
 
     def _run(self, job: _Job, word_columns: Sequence[str]) -> None:
-        # Arrow reads from an image of the file in which only the wanted ranges are filled. The rest is never touched,
-        # and so takes no memory.
-        image = np.empty(job.file.file_size, np.uint8)
-
-        def download(span: tuple[int, int]) -> None:
-            data = self._store.get(job.file.file, span)
-            if len(data) != span[1] - span[0]:
-                raise ValueError("it is cut short")
-            image[span[0] : span[1]] = np.frombuffer(data, np.uint8)
-
         with self._blamed(job.file, [piece for group in job.row_groups for piece in group.pieces]):
-            for span in _coalesce(span for group in job.row_groups for span in group.byte_ranges):
-                download(span)
-            reader = parquet.open_file(image, job.footer.metadata)
+            reader = self._open(job.file, job.footer, (span for group in job.row_groups for span in group.byte_ranges))
         for group in job.row_groups:
             with self._blamed(job.file, group.pieces):
                 first, stop = job.footer.first_rows[group.number : group.number + 2]
@@ -160,7 +172,7 @@ def _coalesce(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 def _distribute(table: pa.Table, first_row: int, pieces: list[Piece], word_columns: Sequence[str]) -> None:
     """Copy one row group's share of each piece into that piece's arrays."""
     size = len(table)
-    values = {name: _filled(table[name], null) for name, null in _NULL_AS.items() if name in table.schema.names}
+    values = {name: parquet.filled(table[name], null) for name, null in NULL_AS.items() if name in table.schema.names}
     if any(piece.words is not None for piece in pieces):
         words = np.empty((len(word_columns), size), np.int64)
         for index, name in enumerate(word_columns):
@@ -176,7 +188,3 @@ def _distribute(table: pa.Table, first_row: int, pieces: list[Piece], word_colum
 
 def _only_chunk(values: pa.ChunkedArray) -> pa.Array:
     return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
-
-
-def _filled(values: pa.ChunkedArray, null: float) -> NDArray[Any]:
-    return np.asarray(_only_chunk(values.fill_null(null) if values.null_count else values))

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 from routelake.lake import checks, keys
-from routelake.lake.errors import InputError, NotFoundError
+from routelake.lake.errors import InputError, NotFoundError, StorageError
 from routelake.lake.manifest import Manifest
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
-from routelake.lake.store import MissingObjectError, open_store
+from routelake.lake.store import open_store
 from routelake.lake.threads import parallel_map
+from routelake.lake.upkeep.delete import delete_run
+from routelake.lake.upkeep.gc import GcReport, collect
 
 
 class Lake:
@@ -53,12 +56,13 @@ class Lake:
         }
         given = {option: value for option, value in options.items() if value is not None}
         wanted = Manifest(name, shape, metadata=metadata or {}, **given)
-        key = keys.manifest(name)
-        stored = self._manifest(key)
+        stored = Manifest.read(self._store, wanted.keys.folder)
         if stored is None:
-            # Read back even if the put succeeded: a store that ignores the condition lets the last of two racers win.
-            self._store.put_if_absent(key, wanted.encode())
-            stored = Manifest.decode(self._store.get(key), self._store.locate(key))
+            # Read back whatever the put says: another process may have won, or only the reply was lost.
+            self._store.put_if_absent(wanted.keys.manifest, wanted.encode())
+            stored = Manifest.read(self._store, wanted.keys.folder)
+        if stored is None:
+            raise StorageError(f"run {name!r} was gone from {self.url} as soon as it was created")
         if stored.name != name:
             raise InputError(f"this store cannot tell run {name!r} from the existing run {stored.name!r}")
         if stored.shape != shape:
@@ -71,18 +75,29 @@ class Lake:
         return Run(self._store, stored)
 
     def run(self, name: str) -> Run:
-        manifest = self._manifest(keys.manifest(checks.text("a run's name", name)))
+        manifest = Manifest.read(self._store, keys.run_folder(checks.text("a run's name", name)))
         if manifest is None or manifest.name != name:
             raise NotFoundError(f"there is no run {name!r} in {self.url}")
         return Run(self._store, manifest)
 
     def runs(self) -> list[Run]:
         """All runs, by name."""
-        found = parallel_map(self._manifest, map(keys.manifest_in, self._store.list_folders(keys.RUNS)))
+        found = parallel_map(partial(Manifest.read, self._store), self._run_folders())
         return sorted((Run(self._store, manifest) for manifest in found if manifest), key=lambda run: run.name)
 
-    def _manifest(self, key: str) -> Manifest | None:
-        try:
-            return Manifest.decode(self._store.get(key), self._store.locate(key))
-        except MissingObjectError:
-            return None
+    def delete_run(self, name: str) -> None:
+        """Remove a run at once. Its name is free again, and `gc` frees its space."""
+        delete_run(self._store, self.run(name)._manifest)
+
+    def gc(self, run: str | None = None, *, grace: float = 3600, dry_run: bool = False) -> GcReport:
+        """Remove the files that nothing has referred to for `grace` seconds, in one run or in all."""
+        folders = self._run_folders()
+        if run is not None:
+            folder = keys.run_folder(checks.text("a run's name", run))
+            if folder not in folders:
+                raise NotFoundError(f"there is no run {run!r} in {self.url}")
+            folders = [folder]
+        return collect(self._store, folders, checks.seconds("grace", grace), dry_run)
+
+    def _run_folders(self) -> list[str]:
+        return self._store.list_names(keys.RUNS, "run=")

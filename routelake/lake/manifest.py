@@ -1,13 +1,16 @@
 """run.json: a run's format version, shape and options, fixed when the run is created."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from routelake.lake import checks
 from routelake.lake.errors import FormatError, InputError
+from routelake.lake.keys import RunKeys, manifest, new_uid, run_folder
 from routelake.lake.shape import ModelShape, whole_number
+from routelake.lake.store import MissingObjectError, Store
 
 FORMAT_VERSION = 1
 
@@ -23,6 +26,7 @@ class Manifest:
     rollup_labels: tuple[str, ...] = ()
     model: str | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    uid: str = field(default_factory=new_uid)
 
     def __post_init__(self) -> None:
         checks.text("a run's name", self.name)
@@ -45,19 +49,37 @@ class Manifest:
         object.__setattr__(self, "buckets", whole_number("buckets", self.buckets, 1, 4096))
         object.__setattr__(self, "rollup_labels", tuple(sorted(set(checks.texts("rollup_labels", self.rollup_labels)))))
 
+    @property
+    def keys(self) -> RunKeys:
+        return RunKeys(run_folder(self.name), self.uid)
+
     def encode(self) -> bytes:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}).encode()
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        return json.dumps(content | {"crc": _crc(content)}).encode()
 
     @classmethod
-    def decode(cls, data: bytes, location: str) -> "Manifest":
+    def read(cls, store: Store, folder: str) -> "Manifest | None":
+        """The manifest in a run's folder, if there is one."""
+        key = manifest(folder)
         try:
-            stored = json.loads(data)
+            stored = json.loads(store.get(key))
             if stored["format_version"] > FORMAT_VERSION:
                 raise FormatError(
-                    f"{location} has format version {stored['format_version']}, "
+                    f"{store.locate(key)} has format version {stored['format_version']}, "
                     f"and this routelake reads up to version {FORMAT_VERSION}: upgrade routelake"
                 )
+            if stored["crc"] != _crc(stored):
+                raise ValueError("it fails its checksum")
             stored["shape"] = ModelShape(*(stored["shape"][part.name] for part in fields(ModelShape)))
             return cls(**{option.name: stored[option.name] for option in fields(cls)})
+        except MissingObjectError:
+            return None
         except (ValueError, KeyError, TypeError) as error:
-            raise FormatError(f"{location} is damaged: {error!r}") from error
+            raise FormatError(f"{store.locate(key)} is damaged: {error!r}") from error
+
+
+def _crc(content: Mapping[str, Any]) -> int:
+    """Over what decides which files are read and how: one flipped digit there would give wrong routing."""
+    shape = content["shape"]
+    numbers = [shape["num_layers"], shape["num_experts"], shape["top_k"], *shape["moe_layers"]]
+    return zlib.crc32(" ".join(map(str, [content["uid"], *numbers])).encode())

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from routelake.lake import parquet
 from routelake.lake.commit import ID_COLUMNS
 
 Ints = NDArray[np.int64]
@@ -47,8 +48,7 @@ class Merged:
 
 
 def column(table: pa.Table, name: str, null: int = -1) -> Ints:
-    values = table[name]
-    return np.asarray((values.fill_null(null) if values.null_count else values).to_numpy(), np.int64)
+    return parquet.filled(table[name], null).astype(np.int64)
 
 
 def merge(segments: pa.Table) -> Merged:
@@ -63,20 +63,21 @@ def merge(segments: pa.Table) -> Merged:
     start, stop = base + column(segments, "start"), base + column(segments, "stop")
     rows_stop = start + column(segments, "num_rows")
     response_start = np.clip(base + column(segments, "prompt_tokens", null=2**31 - 1), start, stop)
-    holed, hole_start, hole_stop = _missing(segments, base)
-    cuts = np.unique(np.concatenate([base, start, stop, rows_stop, response_start, hole_start, hole_stop]))
+    holes, responses = ranges(segments, "missing", base), ranges(segments, "responses", base)
+    cuts = np.unique(np.concatenate([base, start, stop, rows_stop, response_start, *holes[1:], *responses[1:]]))
 
     # A span pairs a segment with one of the intervals between cuts that it holds.
     low, high = np.searchsorted(cuts, start), np.searchsorted(cuts, stop)
     shift = np.cumsum(high - low) - high  # from an interval's number to its span's, by segment
     segment = np.repeat(np.arange(len(segments)), high - low)
     interval = np.arange(len(segment)) - shift[segment]
-    edges = np.zeros(len(segment) + 1, np.int64)
-    np.add.at(edges, np.searchsorted(cuts, hole_start) + shift[holed], 1)
-    np.add.at(edges, np.searchsorted(cuts, hole_stop) + shift[holed], -1)
+
+    def within(owner: Ints, first: Ints, end: Ints) -> Flags:
+        return covered(len(segment), *(np.searchsorted(cuts, edge) + shift[owner] for edge in (first, end)))
+
     has_row = cuts[interval] < rows_stop[segment]
-    routed = has_row & (np.cumsum(edges)[:-1] == 0)
-    sampled = cuts[interval] >= response_start[segment]
+    routed = has_row & ~within(*holes)
+    sampled = (cuts[interval] >= response_start[segment]) | within(*responses)
 
     def holders(flags: Any = slice(None)) -> Ints:
         return np.bincount(interval[flags], minlength=len(cuts))
@@ -102,9 +103,14 @@ def merge(segments: pa.Table) -> Merged:
     return Merged(segments, request, first_segment, spans, gaps, contiguous)
 
 
-def _missing(segments: pa.Table, base: Ints) -> tuple[Ints, Ints, Ints]:
-    """The segment, start and stop of every range that came without routing."""
-    lists = segments["missing"].combine_chunks()
+def ranges(segments: pa.Table, name: str, base: Ints) -> tuple[Ints, Ints, Ints]:
+    """The segment, start and stop of every range in a column of ranges, each moved by its segment's `base`."""
+    lists = segments[name].combine_chunks()
     owner = np.asarray(lists.value_parent_indices(), np.int64)
     starts, stops = (np.asarray(values, np.int64) for values in lists.flatten().flatten())
     return owner, base[owner] + starts, base[owner] + stops
+
+
+def covered(size: int, starts: Ints, stops: Ints) -> Flags:
+    """Which of `size` places lie in any of the ranges."""
+    return np.cumsum(np.bincount(starts, minlength=size + 1) - np.bincount(stops, minlength=size + 1))[:size] > 0

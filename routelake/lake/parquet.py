@@ -4,13 +4,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from routelake.lake.errors import FormatError, RouteLakeError
 
 LABELS = pa.map_(pa.string(), pa.string())
 TIME = pa.timestamp("us", "UTC")
+
+
+def list_of(kind: pa.DataType) -> pa.DataType:
+    """Named as Parquet reads it back, which spares a cast."""
+    return pa.list_(pa.field("element", kind))
 
 
 def encode(schema: pa.Schema, row_groups: Iterable[pa.Table], **options: Any) -> bytes:
@@ -29,12 +36,22 @@ def open_file(data: Any, metadata: pq.FileMetaData | None = None) -> pq.ParquetF
 def decode(data: bytes, schema: pa.Schema, location: str) -> pa.Table:
     """The columns of `schema` from a whole file. Others are ignored."""
     with damage_named(location):
-        table = open_file(data).read(schema.names, use_threads=False)
-        return pa.table([_as_type(table[field.name], field.type) for field in schema], schema=schema)
+        return conform(open_file(data).read(schema.names, use_threads=False), schema)
 
 
-def _as_type(column: pa.ChunkedArray, wanted: pa.DataType) -> pa.ChunkedArray:
-    return column if column.type.equals(wanted, check_metadata=True) else column.cast(wanted)
+def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    if any(len(column) != len(table) for column in table.columns):
+        raise ValueError("a column has lost rows")
+    columns = (table[field.name] for field in schema)
+    cast = [
+        column if column.type == field.type else column.cast(field.type)
+        for column, field in zip(columns, schema, strict=True)
+    ]
+    return pa.Table.from_arrays(cast, schema=schema)
+
+
+def filled(values: pa.ChunkedArray, null: float) -> NDArray[Any]:
+    return np.asarray((values.fill_null(null) if values.null_count else values).to_numpy())
 
 
 @contextmanager

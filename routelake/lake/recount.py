@@ -1,94 +1,149 @@
 """Rollups as a snapshot sees them.
 
-A stored rollup counts its commit's rows as they were written. Since then some may have been deleted or hidden by
-another segment, and a turn's last token may have turned out to be a response. Only those rows are read again.
+A stored rollup counts rows as they were written. Since then some may have been deleted or hidden by another segment,
+and a turn's last token may have turned out to be a response. Only those rows are read again.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from routelake.lake import packing
-from routelake.lake.catalog import of_kind
-from routelake.lake.commit import Kind
+from routelake.lake.commit import Kind, among, of_kind
+from routelake.lake.errors import FormatError
 from routelake.lake.fetch import Piece, files_of
 from routelake.lake.merge import Flags, Merged, merge
 from routelake.lake.packing import PackedRows
 from routelake.lake.rollup import Rollup, Stretch
 from routelake.lake.snapshot import Snapshot
+from routelake.lake.store import MissingObjectError
+
+_STEPS = pa.schema([("rollup_file", pa.string()), ("step", pa.int64())])
+_FETCH_BYTES = 64 << 20  # of rows in memory at a time
 
 
 @dataclass(frozen=True)
-class _Change:
-    """Rows to take out of a rollup."""
+class Rows:
+    """Routed positions of one segment, and the phase under which to count them."""
 
-    segment: int  # a row of the table that it came with
+    segment: int
     start: int
     stop: int
-    sampled: bool  # as they were counted
-    returns: bool  # they go back in, as a response
+    response: bool
+
+
+def rows_by(column: str, merged: Merged, chosen: Flags, response: Flags) -> dict[str, list[Rows]]:
+    """The chosen spans that have routing, by their segment's value in `column`."""
+    spans = merged.spans
+    chosen = chosen & spans.routed
+    files = merged.segments[column].take(spans.segment[chosen]).to_pylist()
+    parts = (values[chosen].tolist() for values in (spans.segment, spans.start, spans.stop, response))
+    by_file = defaultdict(list)
+    for file, rows in zip(files, map(Rows, *parts), strict=True):
+        by_file[file].append(rows)
+    return dict(by_file)
+
+
+def stretch_of(rows: Rows, segment: dict[str, Any], words: packing.Words, versions: Any) -> Stretch:
+    size = rows.stop - rows.start
+    return Stretch(
+        PackedRows(words, np.ones(size, bool)),
+        versions,
+        prompt_rows=0 if rows.response else size,
+        cached_rows=segment["cached_tokens"] - rows.start,
+        **{name: segment[name] for name in ("step", "labels", "source", "captured_at")},
+    )
+
+
+def describe(segments: pa.Table) -> list[dict[str, Any]]:
+    """What `stretch_of` and a fetch need to know of each segment."""
+    names = ["request_id", "start", "segment_row", "cached_tokens", "step", "labels", "source", "captured_at"]
+    return list(segments.select(names).to_pylist())
 
 
 class LiveRollups:
-    def __init__(self, snapshot: Snapshot) -> None:
+    """The requests in `spared` are left as they were written, for a compaction that does not fold them."""
+
+    def __init__(self, snapshot: Snapshot, spared: Collection[str] = ()) -> None:
         self._snapshot = snapshot
-        live, deleted = snapshot.merged, merge(of_kind(snapshot.state.deleted, Kind.SEGMENT))
-        spans = live.spans
-        counted = live.segments.select(["rollup_file", "step"]).take(spans.segment[spans.wins & spans.routed])
-        self.steps: pa.Table = counted.group_by(["rollup_file", "step"], use_threads=False).aggregate([])
-        """Each rollup file that still counts anything, with each of its steps."""
+        self._spared = spared
+        state = snapshot.state
+        live = snapshot.merged_unsettled
+        deleted = merge(of_kind(state.unsettled.deleted, Kind.SEGMENT))
+        spans, folded = live.spans, self._folded(live)
+        rephased = folded & spans.wins & (spans.response != spans.sampled)
         self._changes = [
-            (live.segments, _changes(live, ~spans.wins | (spans.response != spans.sampled), spans.wins)),
-            (deleted.segments, _changes(deleted, deleted.spans.routed, np.zeros_like(deleted.spans.wins))),
+            (live, rows_by("rollup_file", live, (folded & ~spans.wins) | rephased, spans.sampled), -1),
+            (live, rows_by("rollup_file", live, rephased, spans.response), 1),
+            (deleted, rows_by("rollup_file", deleted, deleted.spans.routed, deleted.spans.sampled), -1),
         ]
+        checkpointed = state.checkpoint.head.rollups if state.checkpoint else []
+        self._expired = {file.key for file in checkpointed if file.expired}
+        counted = live.segments.select(_STEPS.names).take(
+            np.unique(spans.segment[(spans.wins | ~folded) & spans.routed])
+        )
+        pairs = [(file.key, step) for file in checkpointed for step in file.steps]
+        pairs += zip(*counted.to_pydict().values(), strict=True)
+        self.steps: pa.Table = pa.Table.from_pylist(
+            [dict(zip(_STEPS.names, pair, strict=True)) for pair in dict.fromkeys(pairs)], _STEPS
+        )
+        """Each rollup file that may still count anything, with each of its steps."""
+
+    def is_stale(self, key: str) -> bool:
+        return any(key in by_file for _, by_file, _ in self._changes)
 
     def read(self, key: str) -> bytes:
         """The rollup file: as stored, or corrected."""
-        store, manifest = self._snapshot.store, self._snapshot.manifest
-        data = store.get(key)
-        changes = [(segments, by_file[key]) for segments, by_file in self._changes if key in by_file]
-        if not changes:
-            return data
-        rollup = Rollup(manifest).load(data, store.locate(key))
-        for segments, of_file in changes:
-            stretches = self._fetch(segments, of_file)
-            rollup.add(stretches, sign=-1)
-            rollup.add(
-                replace(s, prompt_rows=0) for s, change in zip(stretches, of_file, strict=True) if change.returns
-            )
-        return rollup.encode()
+        return self.load(key).encode() if self.is_stale(key) else self._snapshot.store.get(key)
 
-    def _fetch(self, segments: pa.Table, changes: list[_Change]) -> list[Stretch]:
+    def load(self, key: str) -> Rollup:
+        store = self._snapshot.store
+        try:
+            rollup = Rollup(self._snapshot.manifest).load(store.get(key), store.locate(key))
+            for merged, by_file, sign in self._changes:
+                for stretches in self._fetch(merged, by_file.get(key, [])):
+                    rollup.add(stretches, sign)
+            return rollup
+        except (FormatError, MissingObjectError):
+            if key in self._expired:
+                raise
+            return self._count_again(key)  # the way out after damage: it needs neither the rollup nor deleted rows
+
+    def _count_again(self, key: str) -> Rollup:
+        merged, rollup = self._snapshot.merged, Rollup(self._snapshot.manifest)
+        spans, folded = merged.spans, self._folded(merged)
+        ours = among(merged.segments, "rollup_file", [key])[spans.segment]
+        response = np.where(folded, spans.response, spans.sampled)
+        wanted = rows_by("rollup_file", merged, ours & (spans.wins | ~folded), response).get(key, [])
+        for stretches in self._fetch(merged, wanted):
+            rollup.add(stretches)
+        return rollup
+
+    def _folded(self, merged: Merged) -> Flags:
+        return ~among(merged.segments, "request_id", self._spared)[merged.spans.segment]
+
+    def _fetch(self, merged: Merged, wanted: list[Rows]) -> Iterator[list[Stretch]]:
+        if not wanted:
+            return
         shape = self._snapshot.manifest.shape
         columns = packing.word_columns(shape, shape.moe_layers)
-        segments = segments.take([change.segment for change in changes])
-        names = ["request_id", "start", "segment_row", "cached_tokens", "step", "labels", "source", "captured_at"]
-        pieces, stretches = [], []
-        for change, file, segment in zip(changes, files_of(segments), segments.select(names).to_pylist(), strict=True):
-            size = change.stop - change.start
+        segments = merged.segments.take([rows.segment for rows in wanted])
+        places = zip(wanted, files_of(segments), describe(segments), strict=True)
+        pieces, stretches, nbytes = [], [], 0
+        for rows, file, segment in sorted(places, key=lambda place: (place[1].file, place[2]["segment_row"])):
+            size = rows.stop - rows.start
             words, versions = np.empty((len(columns), size), np.int64), np.empty(size, np.int64)
-            row = segment["segment_row"] + change.start - segment["start"]
+            row = segment["segment_row"] + rows.start - segment["start"]
             pieces.append(Piece(segment["request_id"], file, row, size, {"policy_version": versions}, words.T))
-            stretch = Stretch(
-                PackedRows(words, np.ones(size, bool)),
-                versions,
-                prompt_rows=0 if change.sampled else size,
-                cached_rows=segment["cached_tokens"] - change.start,
-                **{name: segment[name] for name in ("step", "labels", "source", "captured_at")},
-            )
-            stretches.append(stretch)
+            stretches.append(stretch_of(rows, segment, words, versions))
+            nbytes += words.nbytes
+            if nbytes >= _FETCH_BYTES:
+                self._snapshot.fetcher.fill(pieces, columns)
+                yield stretches
+                pieces, stretches, nbytes = [], [], 0
         self._snapshot.fetcher.fill(pieces, columns)
-        return stretches
-
-
-def _changes(merged: Merged, changed: Flags, returns: Flags) -> dict[str, list[_Change]]:
-    spans = merged.spans
-    chosen = changed & spans.routed
-    files = merged.segments["rollup_file"].take(spans.segment[chosen]).to_pylist()
-    parts = (values[chosen].tolist() for values in (spans.segment, spans.start, spans.stop, spans.sampled, returns))
-    by_file = defaultdict(list)
-    for file, change in zip(files, map(_Change, *parts), strict=True):
-        by_file[file].append(change)
-    return dict(by_file)
+        yield stretches

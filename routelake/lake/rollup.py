@@ -1,7 +1,7 @@
 """Expert counts by cell: one file for each commit, so that load is known without a scan of the tokens."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from datetime import datetime
 from itertools import pairwise
@@ -26,7 +26,7 @@ SCHEMA = pa.schema(
         ("phase", pa.string()),
         ("cached", pa.bool_()),
         ("layer", pa.int32()),
-        ("tokens", pa.list_(pa.int64())),  # by expert
+        ("tokens", parquet.list_of(pa.int64())),  # by expert
     ]
 )
 
@@ -36,7 +36,7 @@ class Cell:
     step: int | None
     labels: tuple[tuple[str, str], ...]
     source: str | None
-    captured_at: datetime
+    captured_at: datetime  # to the minute
     policy_version: int | None
     phase: str
     cached: bool
@@ -64,8 +64,18 @@ class Rollup:
             lambda: np.zeros((shape.num_moe_layers, shape.num_experts), np.int64)
         )
 
-    def __bool__(self) -> bool:
-        return bool(self._counts)
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    @property
+    def cells(self) -> dict[Cell, NDArray[np.int64]]:
+        """The counts [L, E] of each cell that has any."""
+        return {cell: counts for cell, counts in self._counts.items() if counts.any()}
+
+    def merge(self, cells: Mapping[Cell, NDArray[np.int64]], sign: int = 1) -> "Rollup":
+        for cell, counts in cells.items():
+            self._counts[cell] += sign * counts
+        return self
 
     def add(self, stretches: Iterable[Stretch], sign: int = 1) -> "Rollup":
         uncounted: dict[Cell, list[Words]] = defaultdict(list)
@@ -92,11 +102,12 @@ class Rollup:
             cut for cut in (0, stretch.prompt_rows, stretch.cached_rows, num_rows, *changes) if 0 <= cut <= num_rows
         }
         labels = tuple(pair for pair in stretch.labels if pair[0] in self._labels)
+        minute = stretch.captured_at.replace(second=0, microsecond=0)
         for first, stop in pairwise(sorted(cuts)):
             version = None if versions[first] == UNKNOWN else int(versions[first])
             phase = "prompt" if first < stretch.prompt_rows else "response"
             cached = first < stretch.cached_rows
-            yield Cell(stretch.step, labels, stretch.source, stretch.captured_at, version, phase, cached), first, stop
+            yield Cell(stretch.step, labels, stretch.source, minute, version, phase, cached), first, stop
 
     def load(self, data: bytes, location: str) -> "Rollup":
         """Add the counts of a stored rollup."""
@@ -113,7 +124,7 @@ class Rollup:
     def encode(self) -> bytes:
         """A row for each layer of each cell that has tokens."""
         shape = self._shape
-        cells = {cell: counts for cell, counts in self._counts.items() if counts.any()}
+        cells = self.cells
         repeat = np.repeat(np.arange(len(cells)), shape.num_moe_layers)
         columns: list[Any] = [
             pa.array([getattr(cell, key.name) for cell in cells], SCHEMA.field(key.name).type).take(repeat)

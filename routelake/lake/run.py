@@ -1,23 +1,30 @@
 """A run: the requests of one model shape."""
 
+import os
 import time
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
-import pyarrow.compute as pc
-
-from routelake.lake import checks, commit
+from routelake.lake import checks, spool
 from routelake.lake.catalog import Catalog
-from routelake.lake.commit import Kind
+from routelake.lake.commit import Kind, of_kind
 from routelake.lake.errors import IncompleteError, InputError
 from routelake.lake.fetch import Fetcher
 from routelake.lake.manifest import Manifest
-from routelake.lake.publisher import Batch, Publisher
+from routelake.lake.outbox import Limits, Outbox
+from routelake.lake.publisher import Publisher
 from routelake.lake.routing import Routing
-from routelake.lake.shape import ModelShape
+from routelake.lake.shape import ModelShape, whole_number
 from routelake.lake.snapshot import Positions, Snapshot
 from routelake.lake.store import Store
+from routelake.lake.upkeep.compact import CompactReport, compact
+from routelake.lake.upkeep.delete import delete_requests
+from routelake.lake.upkeep.tasks import Spread, locally
+from routelake.lake.upkeep.verify import VerifyReport, verify
 from routelake.lake.writer import Writer
+
+Result = TypeVar("Result")
 
 _FIRST_POLL, _MAX_POLL = 0.01, 0.2  # seconds
 
@@ -28,7 +35,7 @@ class Run:
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self._store = store
         self._manifest = manifest
-        self._catalog = Catalog(store, manifest.name)
+        self._catalog = Catalog(store, manifest)
         self._fetcher = Fetcher(store)
 
     def __repr__(self) -> str:
@@ -65,10 +72,29 @@ class Run:
         batch_bytes: int = 32 << 20,
         batch_age: float = 5.0,
         max_bytes: int = 256 << 20,
+        spool_bytes: int = 8 << 30,
+        spool_folder: str | os.PathLike[str] | None = None,
+        when_full: Literal["wait", "drop"] = "wait",
     ) -> Writer:
-        """A new writer. It commits a batch at `batch_bytes` or after `batch_age` seconds, and holds `max_bytes`."""
+        """A new writer, which first sends what the run's earlier writers left in this machine's spool.
+
+        It commits a batch at `batch_bytes` or after `batch_age` seconds. It holds up to `max_bytes` in memory, and up
+        to `spool_bytes` on the disk while the store is down or slow. Beyond that `append` waits, or drops the routing.
+        """
         source = None if source is None else checks.text("source", source)
-        return Writer(self, Publisher(self._store, self._manifest, source), batch_bytes, batch_age, max_bytes)
+        if when_full not in ("wait", "drop"):
+            raise InputError(f"when_full must be 'wait' or 'drop', not {when_full!r}")
+        limits = Limits(
+            whole_number("batch_bytes", batch_bytes, 1),
+            checks.seconds("batch_age", batch_age),
+            whole_number("max_bytes", max_bytes, 1),
+            whole_number("spool_bytes", spool_bytes),
+        )
+        folder = spool.default_folder() if spool_folder is None else Path(spool_folder)
+        where = self._store, self._manifest
+        return Writer(
+            self, Outbox(self.name, Publisher(*where), spool.Spool(folder, *where), limits), source, when_full == "drop"
+        )
 
     def get(
         self, request_id: str, layers: Iterable[int] | None = None, positions: slice | None = None, timeout: float = 0
@@ -89,37 +115,58 @@ class Run:
         snapshot = self._await_complete(ids, timeout) if timeout else self._snapshot()
         return snapshot.get_many(ids, layers, positions)
 
-    def segments(self, request_id: str, layers: Iterable[int] | None = None) -> list[Routing]:
+    def segments(self, request_id: str) -> list[Routing]:
         """A request's segments one by one, unmerged, each from its own `start`. It works on a conflict too."""
-        return self._snapshot().segments(request_id, layers)
+        return self._read(lambda snapshot: snapshot.segments(request_id))
 
     def request_ids(self) -> list[str]:
         """The ids of all requests, in order."""
-        return list(self._snapshot().requests["request_id"].to_pylist())
+        return self._read(lambda snapshot: list(snapshot.requests["request_id"].to_pylist()))
 
-    def delete(self, request_ids: Iterable[str] | None = None, *, prefix: str | None = None) -> int:
-        """Hide these requests, or those whose id starts with `prefix`, and return how many there were."""
-        if (request_ids is None) == (prefix is None):
-            raise InputError("delete takes either request ids or a prefix")
-        state = self._catalog.refresh()
-        if prefix is None:
-            entries = state.entries_of(checks.texts("request_ids", request_ids))
-        else:
-            entries = state.live.filter(pc.starts_with(state.live["request_id"], checks.text("prefix", prefix)))
-        if len(entries):
-            targets = entries.select(commit.ID_COLUMNS).rename_columns(commit.TARGET_COLUMNS).to_pylist()
-            self._commit_alone([{"kind": Kind.DELETE, **target} for target in targets])
-        return len(entries["request_id"].filter(pc.equal(entries["kind"], Kind.SEGMENT.value)).unique())
+    def files(self) -> list[str]:
+        """The paths or URLs of the live token files. Until `compact` they may hold deleted and overlapped rows too."""
+        keys = self._read(lambda snapshot: of_kind(snapshot.state.everything.live, Kind.SEGMENT)["file"].unique())
+        return sorted(map(self._store.locate, keys.to_pylist()))
 
     def finish(self) -> None:
         """Mark the run as finished, for those who follow it. Flush or close its writers first."""
-        self._commit_alone([{"kind": Kind.FINISH}])
+        Publisher(self._store, self._manifest).commit_alone([{"kind": Kind.FINISH}])
 
-    def _commit_alone(self, entries: list[Mapping[str, Any]]) -> None:
-        Publisher(self._store, self._manifest).publish(Batch(entries=[*entries, {"kind": Kind.SEAL}]))
+    def delete(
+        self,
+        request_ids: Iterable[str] | None = None,
+        *,
+        prefix: str | None = None,
+        steps: range | None = None,
+        dry_run: bool = False,
+    ) -> int:
+        """Hide the requests that meet all the given conditions, and return how many there were."""
+        ids = None if request_ids is None else checks.texts("request_ids", request_ids)
+        return self._read(lambda snapshot: delete_requests(snapshot, ids, prefix, steps, dry_run))
+
+    def compact(self, *, keep_steps: int | None = None, dry_run: bool = False) -> CompactReport:
+        """Join small files, fold in deletes and overlaps, and checkpoint the catalog.
+
+        With `keep_steps`, requests from before the last that many steps are dropped, and their rollups stay.
+        """
+        return self._compact(keep_steps, dry_run, locally)
+
+    def verify(self) -> VerifyReport:
+        """Read every live file, and check its checksums and the rollups."""
+        return self._verify(locally)
+
+    def _compact(self, keep_steps: int | None, dry_run: bool, spread: Spread) -> CompactReport:
+        keep_steps = None if keep_steps is None else whole_number("keep_steps", keep_steps)
+        return compact(self._snapshot, keep_steps, dry_run, spread)
+
+    def _verify(self, spread: Spread) -> VerifyReport:
+        return verify(lambda: Run(self._store, self._manifest)._snapshot(), spread)
 
     def _snapshot(self) -> Snapshot:
         return Snapshot(self._store, self._manifest, self._fetcher, self._catalog.refresh())
+
+    def _read(self, read: Callable[[Snapshot], Result]) -> Result:
+        return self._snapshot().surviving_gc(read)
 
     def _await_complete(self, request_ids: list[str], timeout: float) -> Snapshot:
         deadline, pause = time.monotonic() + timeout, _FIRST_POLL
@@ -128,7 +175,7 @@ class Run:
             snapshot = self._snapshot()
             if snapshot.state is not state:
                 state = snapshot.state
-                _, summary = snapshot.lookup(request_ids)
+                _, summary = snapshot.surviving_gc(lambda newest: newest.lookup(request_ids))
                 complete = dict(zip(summary["request_id"].to_pylist(), summary["complete"].to_pylist(), strict=True))
                 waiting = [request_id for request_id in request_ids if not complete.get(request_id)]
             if not waiting:

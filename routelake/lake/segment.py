@@ -5,7 +5,8 @@ Letters: N tokens in the whole sequence so far, R rows of routing.
 
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import numpy as np
@@ -43,6 +44,8 @@ class SegmentInfo:
     labels: tuple[tuple[str, str], ...]
     final: bool
     finish_reason: str | None
+    source: str | None
+    captured_at: datetime
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +58,13 @@ class Segment:
 
     @property
     def nbytes(self) -> int:
-        return self.rows.words.nbytes + 17 * len(self.token_ids) + sum(c.nbytes for c in self.rows.counts.values())
+        words = self.rows.words.nbytes if self.rows.words.strides[1] else 0  # blank rows are one number, repeated
+        return words + 17 * len(self.token_ids) + sum(counts.nbytes for counts in self.rows.counts.values())
+
+    def without_routing(self, reason: str) -> "Segment":
+        valid = np.zeros_like(self.rows.valid)
+        info = replace(self.info, missing=runs_of(~valid, self.info.start), missing_reason=reason)
+        return replace(self, info=info, rows=PackedRows(np.broadcast_to(np.int64(0), self.rows.words.shape), valid))
 
 
 def token_crc(token_ids: NDArray[Any], so_far: int = 0) -> int:
@@ -88,6 +97,7 @@ def build_segment(
     final: Any,
     finish_reason: Any,
     missing_reason: Any,
+    source: str | None,
 ) -> Segment:
     start = whole_number("start", start, 0, MAX_TOKENS)
     rows = _rows(experts, manifest, start)
@@ -125,6 +135,8 @@ def build_segment(
         labels=() if labels is None else checks.labels(labels),
         final=bool(final),
         finish_reason=_optional(checks.label, "finish_reason", finish_reason),
+        source=source,
+        captured_at=datetime.now(UTC),
     )
     own_ids = np.full(stop - start, UNKNOWN, np.int32) if ids is None else ids[start:].copy()
     return Segment(info, own_ids, _logprobs(logprobs, info), versions, rows)

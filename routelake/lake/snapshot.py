@@ -1,23 +1,25 @@
 """A run as it was at one moment."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from routelake.lake import checks, reader
-from routelake.lake.catalog import CatalogState, of_kind
-from routelake.lake.commit import Kind
-from routelake.lake.errors import InputError, NotFoundError
+from routelake.lake.catalog import Catalog, CatalogState, named_requests
+from routelake.lake.commit import Commit, Kind, of_kind
+from routelake.lake.errors import FormatError, InputError, NotFoundError
 from routelake.lake.fetch import Fetcher
 from routelake.lake.manifest import Manifest
 from routelake.lake.merge import Merged, merge
 from routelake.lake.requests import summarize
 from routelake.lake.routing import Routing
 from routelake.lake.shape import whole_number
-from routelake.lake.store import Store
+from routelake.lake.store import MissingObjectError, Store
 
+Result = TypeVar("Result")
 Positions = slice | Sequence[slice | None] | None
 
 
@@ -29,37 +31,71 @@ class Snapshot:
         self.manifest = manifest
         self.fetcher = fetcher
         self.state = state
+        self._successor: Snapshot | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Snapshot, (self.store, self.manifest, self.fetcher, self.state)
+
+    def surviving_gc(self, read: Callable[["Snapshot"], Result]) -> Result:
+        """Read from this snapshot, or from the newest if compaction and gc have since replaced its files."""
+        if self._successor is None:
+            try:
+                return read(self)
+            except (FormatError, MissingObjectError):
+                state = Catalog(self.store, self.manifest).refresh()
+                if state.checkpoint_number == self.state.checkpoint_number:
+                    raise
+                self._successor = Snapshot(self.store, self.manifest, self.fetcher, state)
+        return self._successor.surviving_gc(read)
+
+    def changed_since(self, earlier: "Snapshot") -> set[str] | None:
+        """The requests that commits have named since an earlier snapshot of the same Run; None after a checkpoint."""
+        if self.state.checkpoint is not earlier.state.checkpoint:
+            return None
+        return named_requests(self.state.commits[len(earlier.state.commits) :])
 
     @cached_property
     def merged(self) -> Merged:
         """All live segments of the run."""
-        return merge(of_kind(self.state.live, Kind.SEGMENT))
+        return merge(of_kind(self.state.everything.live, Kind.SEGMENT))
+
+    @cached_property
+    def merged_unsettled(self) -> Merged:
+        """The live segments of the requests that compaction has not dealt with."""
+        return merge(of_kind(self.state.unsettled.live, Kind.SEGMENT)) if self.state.checkpoint else self.merged
 
     @cached_property
     def requests(self) -> pa.Table:
         """A row for each request of the run, by request id."""
-        return summarize(self.merged, of_kind(self.state.live, Kind.ANNOTATION))
+        return summarize(self.merged, of_kind(self.state.everything.live, Kind.ANNOTATION))
 
-    def lookup(self, request_ids: Iterable[str]) -> tuple[Merged, pa.Table]:
+    def lookup(self, request_ids: Collection[str]) -> tuple[Merged, pa.Table]:
         """`merged` and `requests` for those of these requests that are there, at a cost that follows their number."""
         entries = self.state.entries_of(request_ids)
         merged = merge(of_kind(entries, Kind.SEGMENT))
         return merged, summarize(merged, of_kind(entries, Kind.ANNOTATION))
 
+    def subset(self, request_ids: Collection[str]) -> "Snapshot":
+        """These requests alone, small enough to send to another machine. It has no rollups to speak of."""
+        entries = Commit("", 0, self.state.entries_of(request_ids), frozenset())
+        return Snapshot(self.store, self.manifest, self.fetcher, CatalogState().after([entries]))
+
     def get_many(
         self, request_ids: Sequence[str], layers: Iterable[int] | None = None, positions: Positions = None
     ) -> list[Routing]:
-        chosen = self.check_layers(layers)
-        slices = check_positions(positions, len(request_ids))
+        chosen, slices = self.check_layers(layers), check_positions(positions, len(request_ids))
+        return self.surviving_gc(lambda snapshot: snapshot._get_many(request_ids, chosen, slices))
+
+    def _get_many(self, request_ids: Sequence[str], chosen: tuple[int, ...], slices: list[slice]) -> list[Routing]:
         merged, summary = self.lookup(request_ids)
         numbers = {request_id: number for number, request_id in enumerate(summary["request_id"].to_pylist())}
         self.require(request_ids, numbers)
         wanted = [(numbers[request_id], part) for request_id, part in zip(request_ids, slices, strict=True)]
         return reader.read(self.fetcher, self.manifest.shape, merged, summary, wanted, chosen)
 
-    def segments(self, request_id: str, layers: Iterable[int] | None = None) -> list[Routing]:
-        """Each segment as it was appended, in order of precedence."""
-        chosen = self.check_layers(layers)
+    def segments(self, request_id: str) -> list[Routing]:
+        """Each segment by itself, in order of precedence."""
+        chosen = self.manifest.shape.moe_layers
         entries = self.state.entries_of([checks.text("request_id", request_id)])
         segments = merge(of_kind(entries, Kind.SEGMENT)).segments
         self.require([request_id], segments["request_id"].to_pylist())
@@ -72,7 +108,7 @@ class Snapshot:
             )
         return routings
 
-    def conflicts(self, request_ids: Iterable[str]) -> set[str]:
+    def conflicts(self, request_ids: Collection[str]) -> set[str]:
         """Those of these requests whose segments disagree. It reads the token ids of those with several."""
         merged, summary = self.lookup(request_ids)
         several = pc.indices_nonzero(pc.greater(summary["segments"], 1)).to_pylist()

@@ -10,11 +10,11 @@ Result = TypeVar("Result")
 MAX_THREADS = 16
 
 
-def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], threads: int = MAX_THREADS) -> list[Result]:
     """Each call has threads of its own, so it may be nested, and used after a fork."""
     items = list(items)
     if len(items) > 1:
-        with ThreadPoolExecutor(min(MAX_THREADS, len(items)), "routelake") as pool:
+        with ThreadPoolExecutor(min(threads, len(items)), "routelake") as pool:
             try:
                 results = pool.map(function, items)
             except RuntimeError:

@@ -3,11 +3,11 @@
 import os
 
 from routelake.lake.errors import InputError
-from routelake.lake.store.base import MissingObjectError, Store
+from routelake.lake.store.base import MissingObjectError, Store, StoredObject
 from routelake.lake.store.files import FolderStore, FsspecStore
 from routelake.lake.store.s3 import S3Store
 
-__all__ = ["MissingObjectError", "Store", "open_store"]
+__all__ = ["MissingObjectError", "Store", "StoredObject", "open_store"]
 
 
 def open_store(location: str | os.PathLike[str]) -> Store:

@@ -1,12 +1,21 @@
 """What the lake needs from a store."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from routelake.lake.errors import StorageError
 
 
 class MissingObjectError(StorageError):
     """The store works, and has no such key."""
+
+
+@dataclass(frozen=True)
+class StoredObject:
+    key: str
+    size: int
+    modified: float  # seconds since 1970, by the store's clock
 
 
 class Store(ABC):
@@ -30,8 +39,16 @@ class Store(ABC):
         """The keys at any depth under `folder`, which ends in a slash, that sort after `after`, in order."""
 
     @abstractmethod
-    def list_folders(self, folder: str) -> list[str]:
-        """The names of the folders directly under `folder`, in order."""
+    def list_objects(self, folder: str) -> list[StoredObject]:
+        """All objects at any depth under `folder`."""
+
+    @abstractmethod
+    def list_names(self, folder: str, prefix: str = "") -> list[str]:
+        """The files and folders directly under `folder` whose names begin with `prefix`, in order."""
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Remove the objects. One that is not there is no error."""
 
     def locate(self, key: str) -> str:
         return f"{self.url}/{key}"

@@ -1,9 +1,10 @@
 """Folders, and every other store that fsspec knows."""
 
 import os
+import re
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import fsspec
 
 from routelake.lake.errors import InputError, StorageError
-from routelake.lake.store.base import MissingObjectError, Store
+from routelake.lake.store.base import MissingObjectError, Store, StoredObject
 
 # fsspec shares one instance of a file system, and the synchronous ones (memory, FTP) are not safe in threads.
 _ONE_AT_A_TIME = threading.Lock()
@@ -47,8 +48,26 @@ class FsspecStore(Store):
             keys += self.list_keys(f"{folder}{name}/", after) if is_folder else [folder + name]
         return sorted(key for key in keys if key > after)
 
-    def list_folders(self, folder: str) -> list[str]:
-        return sorted(name for name, is_folder in self._children(folder) if is_folder)
+    def list_objects(self, folder: str) -> list[StoredObject]:
+        objects = []
+        for key in self.list_keys(folder):
+            with suppress(MissingObjectError), self._explained("list", key):
+                objects.append(StoredObject(key, self._fs.size(self._path(key)), self._modified(self._path(key))))
+        return objects
+
+    def list_names(self, folder: str, prefix: str = "") -> list[str]:
+        return sorted(name for name, _ in self._children(folder) if name.startswith(prefix))
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            with suppress(MissingObjectError), self._explained("delete", key):
+                self._remove(self._path(key))
+
+    def _modified(self, path: str) -> float:
+        return float(self._fs.modified(path).timestamp())
+
+    def _remove(self, path: str) -> None:
+        self._fs.rm_file(path)
 
     def _children(self, folder: str) -> list[tuple[str, bool]]:
         # Not fsspec's `find`, which takes a folder that it may not read for an empty one.
@@ -91,7 +110,7 @@ class FsspecStore(Store):
 
 
 class FolderStore(FsspecStore):
-    """Adds what fsspec's local writes lack: a file appears whole, and is on the disk when the call returns."""
+    """fsspec's local writes are neither atomic nor durable, so it writes for itself."""
 
     def __init__(self, folder: str) -> None:
         self._fs = fsspec.filesystem("file")
@@ -107,25 +126,42 @@ class FolderStore(FsspecStore):
         return []
 
     def _write(self, path: str, data: bytes, replace: bool) -> bool:
-        folder = Path(path).parent
-        _make_folder(folder)
-        temporary = folder / f".{uuid.uuid4().hex}.tmp"
         try:
-            with temporary.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            if replace:
-                temporary.replace(path)
-            elif not _link(temporary, path):
-                return False
-        finally:
-            temporary.unlink(missing_ok=True)
-        _sync_folder(folder)
-        return True
+            return write_file(Path(path), data, replace)
+        except FileNotFoundError:  # gc has just removed the folder, which was empty
+            return write_file(Path(path), data, replace)
+
+    def _remove(self, path: str) -> None:
+        os.unlink(path)
+        with suppress(OSError):
+            os.rmdir(os.path.dirname(path))
 
 
-def _link(source: Path, target: str) -> bool:
+def is_temporary(key: str) -> bool:
+    """Whether this is what a killed `write_file` leaves."""
+    return re.fullmatch(r"\.routelake-[0-9a-f]{32}\.tmp", key.rpartition("/")[2]) is not None
+
+
+def write_file(path: Path, data: bytes, replace: bool = True) -> bool:
+    """The file appears whole, and is on the disk when this returns. False if it exists and may not be replaced."""
+    _make_folder(path.parent)
+    temporary = path.with_name(f".routelake-{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if replace:
+            temporary.replace(path)
+        elif not _link(temporary, path):
+            return False
+    finally:
+        temporary.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+    return True
+
+
+def _link(source: Path, target: Path) -> bool:
     try:
         os.link(source, target)
     except OSError:

@@ -3,17 +3,18 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from routelake.lake.errors import InputError, StorageError
-from routelake.lake.store.base import MissingObjectError, Store
+from routelake.lake.store.base import MissingObjectError, Store, StoredObject
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-_ATTEMPTS = 4  # for the two failures that botocore does not retry: a body cut short, and 409 on a conditional put
+_ATTEMPTS = 4  # for what botocore does not retry: a body cut short, 409 on a conditional put, a partial delete
+_DELETE_BATCH = 1000
 _BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "InvalidTokenId"}
 _CREDENTIALS_HINT = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 
@@ -38,13 +39,14 @@ class S3Store(Store):
     def _client(self) -> "S3Client":
         pid = os.getpid()
         with self._locks.setdefault(pid, threading.Lock()):
-            if pid not in self._clients:
+            client = self._clients.get(pid)
+            if client is None:
                 import boto3
                 from botocore.config import Config
 
                 config = Config(max_pool_connections=64, connect_timeout=10, retries={"mode": "standard"})
-                self._clients[pid] = boto3.session.Session().client("s3", config=config)
-            return self._clients[pid]
+                client = self._clients[pid] = boto3.session.Session().client("s3", config=config)
+            return client
 
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes:
         from botocore.exceptions import BotoCoreError, ClientError
@@ -91,10 +93,35 @@ class S3Store(Store):
         pages = self._list(folder, **({"StartAfter": self._prefix + after} if after else {}))
         return sorted(item["Key"][len(self._prefix) :] for page in pages for item in page.get("Contents", ()))
 
-    def list_folders(self, folder: str) -> list[str]:
-        skip = len(self._prefix + folder)
-        pages = self._list(folder, Delimiter="/")
-        return sorted(item["Prefix"][skip:-1] for page in pages for item in page.get("CommonPrefixes", ()))
+    def list_objects(self, folder: str) -> list[StoredObject]:
+        items = (item for page in self._list(folder) for item in page.get("Contents", ()))
+        skip = len(self._prefix)
+        return [StoredObject(item["Key"][skip:], item["Size"], item["LastModified"].timestamp()) for item in items]
+
+    def list_names(self, folder: str, prefix: str = "") -> list[str]:
+        pages = self._list(folder + prefix, Delimiter="/")
+        paths = [item["Prefix"][:-1] for page in pages for item in page.get("CommonPrefixes", ())]
+        paths += [item["Key"] for page in pages for item in page.get("Contents", ())]
+        return sorted(path[len(self._prefix + folder) :] for path in paths)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for first in range(0, len(keys), _DELETE_BATCH):
+            left = [self._prefix + key for key in keys[first : first + _DELETE_BATCH]]
+            for attempt in range(1, _ATTEMPTS + 1):
+                with self._explained("delete", keys[first]):
+                    objects: Any = [{"Key": key} for key in left]
+                    reply = self._client.delete_objects(Bucket=self._bucket, Delete={"Objects": objects, "Quiet": True})
+                # The call succeeds even if some keys fail.
+                errors = [error for error in reply.get("Errors", ()) if error.get("Code") != "NoSuchKey"]
+                if not errors:
+                    break
+                if attempt == _ATTEMPTS:
+                    example = f"s3://{self._bucket}/{errors[0].get('Key')}"
+                    raise StorageError(
+                        f"cannot delete {len(errors)} objects, such as {example}: {errors[0].get('Code')}"
+                    )
+                left = [error["Key"] for error in errors]
+                time.sleep(0.1 * attempt)
 
     def _list(self, folder: str, **options: Any) -> list[Any]:
         with self._explained("list", folder):
@@ -115,6 +142,7 @@ class S3Store(Store):
             if code == "NoSuchBucket":
                 cause = f"the bucket {self._bucket!r} does not exist at {self._client.meta.endpoint_url}"
             elif code in _BAD_CREDENTIALS:
+                self._clients.pop(os.getpid(), None)  # the next call looks the credentials up again
                 cause = f"the store refused the credentials ({code}); {_CREDENTIALS_HINT}"
             else:
                 cause = f"the store answered {code}: {error.response.get('Error', {}).get('Message', '')}"

@@ -1,0 +1,122 @@
+"""Compaction: writes new files beside the old, then publishes the next checkpoint with one conditional put."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from routelake.lake import checkpoint, commit
+from routelake.lake.checkpoint import Head
+from routelake.lake.commit import Kind, among, of_kind
+from routelake.lake.errors import FormatError
+from routelake.lake.merge import column
+from routelake.lake.snapshot import Snapshot
+from routelake.lake.store import MissingObjectError
+from routelake.lake.upkeep import fold, rewrite
+from routelake.lake.upkeep.tasks import Spread
+
+_REQUESTS_AT_ONCE = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompactReport:
+    commits: int  # taken into the checkpoint
+    files_before: int  # token files
+    files_after: int
+    expired_requests: int
+
+
+def compact(look: Callable[[], Snapshot], keep_steps: int | None, dry_run: bool, spread: Spread) -> CompactReport:
+    """`look` gives the run's newest snapshot. Whoever loses the race for a checkpoint starts again."""
+    while True:
+        earlier, snapshot = look(), look()
+        number = snapshot.state.checkpoint_number
+        # A delete that was made before a segment we see may have been missed by the look that found the segment, but
+        # not by the next. So what only the second look found is left for a later compaction to fold.
+        in_flux = snapshot.changed_since(earlier)
+        if in_flux is None:
+            continue
+        try:
+            report, head = _attempt(snapshot, in_flux, keep_steps, dry_run, spread)
+        except (FormatError, MissingObjectError):
+            if look().state.checkpoint_number == number:
+                raise
+            continue  # another compaction won, and gc has removed what we were reading
+        if head is None:
+            return report
+        key = snapshot.manifest.keys.checkpoint(number + 1)
+        snapshot.store.put_if_absent(key, head.encode())
+        published = look().state.checkpoint  # the put's answer is not enough: gc frees old numbers
+        if published and published.head.entries == head.entries:
+            return report
+
+
+def _attempt(
+    snapshot: Snapshot, in_flux: set[str], keep_steps: int | None, dry_run: bool, spread: Spread
+) -> tuple[CompactReport, Head | None]:
+    state, manifest = snapshot.state, snapshot.manifest
+    live, deleted = state.everything
+    expired = set() if keep_steps is None else _older_than(snapshot, keep_steps) - in_flux
+    spared = _spared(snapshot, in_flux) - expired
+
+    everything = of_kind(live, Kind.SEGMENT)
+    folded, stale = fold.fold(snapshot.merged_unsettled, spared)
+    settled = everything.filter(~among(everything, "request_id", folded["request_id"].combine_chunks()))
+    segments = pa.concat_tables([settled, folded]).combine_chunks()
+    is_expired = among(segments, "request_id", expired)
+    gone, segments = segments.filter(is_expired), segments.filter(~is_expired)
+    stale |= set(gone["file"].unique().to_pylist()) | set(deleted["file"].unique().to_pylist())
+    joins = rewrite.plan_joins(segments, stale, manifest.shape)
+
+    report = CompactReport(
+        commits=len(state.commits),
+        files_before=len(everything["file"].unique()),
+        files_after=len(segments["file"].unique()) - sum(join.num_files - 1 for join in joins),
+        expired_requests=len(expired),
+    )
+    was_spared = set(state.checkpoint.head.unsettled) if state.checkpoint else set()
+    if dry_run or not (state.commits or joins or expired or spared != was_spared):
+        return report, None
+
+    number = state.checkpoint_number + 1
+    rollups, moves = fold.merge_rollups(snapshot, spared, gone["rollup_file"].unique().to_pylist(), number)
+    segments = rewrite.rewrite(snapshot, segments, joins, number, spread)
+    old = segments["rollup_file"].combine_chunks().dictionary_encode()
+    new = pa.array([moves.get(key) for key in old.dictionary.to_pylist()], pa.string())
+    segments = commit.with_column(segments, "rollup_file", new.take(old.indices))
+
+    annotations = of_kind(live, Kind.ANNOTATION)
+    annotations = annotations.filter(~among(annotations, "request_id", expired))
+    entries = pa.concat_tables([segments, annotations, _early_deletes(snapshot)])
+    key = manifest.keys.entries_file(manifest.keys.new_checkpoints_stem(number))
+    written = checkpoint.write_entries(snapshot.store, key, entries)
+    return report, Head(state.cursors, state.finished, *written, sorted(spared), rollups)
+
+
+def _older_than(snapshot: Snapshot, keep_steps: int) -> set[str]:
+    """The requests whose step is not among the run's last `keep_steps`. One without a step is never old."""
+    steps = column(snapshot.requests, "step")
+    old = np.unique(steps[steps >= 0])[::-1][keep_steps:]
+    return set(snapshot.requests["request_id"].filter(np.isin(steps, old)).to_pylist())
+
+
+def _spared(snapshot: Snapshot, in_flux: set[str]) -> set[str]:
+    """The requests whose overlaps stay: a conflict's segments must remain readable one by one."""
+    merged = snapshot.merged_unsettled
+    hidden, rephased = fold.changed_spans(merged)
+    changed = merged.segments["request_id"].take(merged.spans.segment[hidden | rephased]).unique().to_pylist()
+    spared = in_flux.intersection(changed)
+    for first in range(0, len(changed), _REQUESTS_AT_ONCE):
+        spared |= snapshot.conflicts(changed[first : first + _REQUESTS_AT_ONCE])
+    return spared
+
+
+def _early_deletes(snapshot: Snapshot) -> pa.Table:
+    """The deletes whose target's commit this snapshot has not seen yet."""
+    deletes = of_kind(snapshot.state.everything.live, Kind.DELETE)
+    writers = deletes["target_writer"].combine_chunks().dictionary_encode()
+    seen = np.array(
+        [snapshot.state.cursor(writer).next_sequence for writer in writers.dictionary.to_pylist()], np.int64
+    )
+    return deletes.filter(column(deletes, "target_sequence") >= seen[np.asarray(writers.indices)])

@@ -1,0 +1,51 @@
+"""Deleting requests and runs. Both only hide: compaction and gc free the space."""
+
+from collections.abc import Iterable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from routelake.lake import checks, commit
+from routelake.lake.commit import Kind, among, of_kind
+from routelake.lake.errors import InputError
+from routelake.lake.manifest import Manifest
+from routelake.lake.merge import column
+from routelake.lake.publisher import Publisher
+from routelake.lake.snapshot import Snapshot
+from routelake.lake.store import Store
+
+
+def delete_requests(
+    snapshot: Snapshot, request_ids: Iterable[str] | None, prefix: str | None, steps: range | None, dry_run: bool
+) -> int:
+    """A delete names the entries that it saw, so what is written later under the same ids is a new request."""
+    if request_ids is None and prefix is None and steps is None:
+        raise InputError("delete needs request ids, a prefix or a range of steps")
+    if request_ids is None:
+        entries = snapshot.state.everything.live
+    else:
+        entries = snapshot.state.entries_of(checks.texts("request_ids", request_ids))
+    entries = pa.concat_tables(of_kind(entries, kind) for kind in (Kind.SEGMENT, Kind.ANNOTATION))
+    if prefix is not None:
+        entries = entries.filter(pc.starts_with(entries["request_id"], checks.text("prefix", prefix)))
+    if steps is not None:
+        if not isinstance(steps, range) or steps.step != 1:
+            raise InputError(f"steps must be a range without a step of its own, such as range(10, 20), not {steps!r}")
+        step = column(snapshot.requests, "step")
+        chosen = snapshot.requests["request_id"].filter((step >= max(steps.start, 0)) & (step < steps.stop))
+        entries = entries.filter(among(entries, "request_id", chosen.combine_chunks()))
+    if len(entries) and not dry_run:
+        targets = entries.select(["request_id", *commit.ID_COLUMNS]).rename_columns(
+            ["request_id", *commit.TARGET_COLUMNS]
+        )
+        deletes = targets.append_column("kind", pa.repeat(Kind.DELETE.value, len(targets))).to_pylist()
+        Publisher(snapshot.store, snapshot.manifest).commit_alone(deletes)
+    return len(of_kind(entries, Kind.SEGMENT)["request_id"].unique())
+
+
+def delete_run(store: Store, manifest: Manifest) -> None:
+    """The run is gone when its manifest is. The first tombstone lets gc sweep it, and the second tells its readers."""
+    run_keys = manifest.keys
+    store.put(run_keys.area("runs") + run_keys.tombstone_name, b"")
+    store.delete([run_keys.manifest])
+    store.put(run_keys.area("commits") + run_keys.tombstone_name, b"")
