@@ -42,7 +42,7 @@ def sql(
 
 def open_lake(lake: str) -> "DuckDBPyConnection":
     connection = connect(lake)
-    if not connection.sql("FROM runs LIMIT 1").fetchall():
+    if not connection.sql("FROM internal.runs LIMIT 1").fetchall():
         note(f"There are no runs in {lake}.")
     return connection
 

@@ -1,84 +1,124 @@
-"""The catalog of each run as the Arrow tables that the views stand on."""
+"""One run's catalog, rollups and token files as the views read them. Nothing is worked out until a query needs it."""
 
 import json
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from routelake.lake.fetch import files_of
-from routelake.lake.merge import Merged, column
+from routelake.lake.merge import column
 from routelake.lake.recount import LiveRollups
 from routelake.lake.snapshot import Snapshot
-from routelake.query.bridge import Bridge
+from routelake.query.bridge import Listing, Source, in_memory, in_store
 
-ROLLUPS = "expert_load"
+CATALOG_TABLES = ("requests", "segments", "spans", "gaps", "rollups")
+_FILES_PER_RUN = 2**32
 
 
-@dataclass(frozen=True)
 class RunTables:
-    runs: pa.Table
-    requests: pa.Table
-    segments: pa.Table
-    spans: pa.Table
-    gaps: pa.Table
-    rollups: pa.Table
+    """`number` sets this run's file ids apart from those of the connection's other runs."""
 
+    def __init__(self, snapshot: Snapshot, number: int) -> None:
+        self.snapshot = snapshot
+        self.number = number
+        self._first_file = number * _FILES_PER_RUN
+        self.catalog_file: Callable[[str], Source] = cache(self._encode)
 
-def run_tables(snapshot: Snapshot, bridge: Bridge, token_folder: str) -> RunTables:
-    """Build the tables, and add the run's files to the bridge."""
-    merged, requests, name = snapshot.merged, snapshot.requests, snapshot.manifest.name
-    files = files_of(merged.segments)
+    def _encode(self, name: str) -> Source:
+        sink = pa.BufferOutputStream()
+        pq.write_table(getattr(self, name), sink, compression="none", use_dictionary=False, store_schema=False)
+        return in_memory(bytes(sink.getvalue()))
+
+    @property
+    def requests(self) -> pa.Table:
+        return self.snapshot.requests
+
+    @property
+    def segments(self) -> pa.Table:
+        return self.snapshot.merged.segments
+
+    @cached_property
+    def spans(self) -> pa.Table:
+        spans, segments = self.snapshot.merged.spans, self.segments
+        winner = spans.segment[spans.wins][np.cumsum(spans.wins) - 1]
+        has_ids = column(segments, "prefix_crc") >= 0
+        columns = {
+            "step": segments["step"].take(winner),
+            "file_id": self._file_ids(segments["file"], self._token_files["file"]).take(spans.segment),
+            "start": spans.start.astype(np.int32),
+            "stop": spans.stop.astype(np.int32),
+            "precedence": spans.segment,
+            "wins": spans.wins,
+            "routed": spans.routed,
+            "response": spans.response,
+            "shared": spans.shared,
+            "lends_ids": has_ids[spans.segment] & ~has_ids[winner],
+        }
+        names = ["request_id", "segment_row", "cached_tokens", "labels", "source", "captured_at"]
+        return pa.table({name: segments[name].take(spans.segment) for name in names} | columns)
+
+    @property
+    def gaps(self) -> pa.Table:
+        request, start, stop = self.snapshot.merged.gaps
+        return pa.table({"request_id": self.requests["request_id"].take(request), "start": start, "stop": stop})
+
+    @property
+    def rollups(self) -> pa.Table:
+        steps = self._live_rollups.steps
+        return pa.table({"step": steps["step"], "file_id": self._file_ids(steps["rollup_file"], self._rollup_files)})
+
+    def list_tokens(self) -> Listing:
+        return self._listing([partial(in_store, self.snapshot.store, file) for file in files_of(self._token_files)])
+
+    def list_rollups(self) -> Listing:
+        return self._listing([partial(self._rollup_file, key) for key in self._rollup_files.to_pylist()])
+
+    @cached_property
+    def _rollup_file(self) -> Callable[[str], Source]:
+        """DuckDB asks for a file's size and opens it in separate calls, and a rollup is fetched whole for both."""
+        return cache(lambda key: in_memory(self._live_rollups.read(key)))
+
+    @cached_property
+    def _live_rollups(self) -> LiveRollups:
+        return LiveRollups(self.snapshot)
+
     # Files are numbered in order of step: DuckDB skips those outside the range of the numbers that a filter leaves.
-    by_step = dict.fromkeys(files[row] for row in np.argsort(column(merged.segments, "step"), kind="stable"))
-    file_ids = {file: bridge.add_token_file(token_folder, snapshot.store, file) for file in by_step}
-    segments = merged.segments.append_column("file_id", pa.array([file_ids[file] for file in files], pa.int32()))
-    spans = _spans(merged, segments)
 
-    request, start, stop = merged.gaps
-    gaps = pa.table({"request_id": requests["request_id"].take(request), "start": start, "stop": stop})
+    @cached_property
+    def _rollup_files(self) -> pa.Array:
+        return self._live_rollups.steps.sort_by("step")["rollup_file"].unique()
 
-    live = LiveRollups(snapshot)
-    keys = live.steps["rollup_file"].unique()
-    rollup_ids = [bridge.add_small_file(ROLLUPS, partial(live.read, key)) for key in keys.to_pylist()]
-    file_id = pa.array(rollup_ids, pa.int32()).take(pc.index_in(live.steps["rollup_file"], keys))
-    rollups = pa.table({"step": live.steps["step"], "file_id": file_id})
+    @cached_property
+    def _token_files(self) -> pa.Table:
+        """A segment of each file."""
+        order = np.argsort(column(self.segments, "step"), kind="stable")
+        files = self.segments["file"].take(order).combine_chunks()
+        return self.segments.take(order[pc.index_in(files.unique(), files).to_numpy()])
 
-    tables = (_run_row(snapshot), requests, segments, spans, gaps, rollups)
-    return RunTables(*(table.add_column(0, "run", pa.repeat(name, len(table))) for table in tables))
+    def _file_ids(self, keys: pa.ChunkedArray, files: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
+        return pc.add(pc.index_in(keys, files).cast(pa.int64()), self._first_file)
+
+    def _listing(self, files: Sequence[Callable[[], Source]]) -> Listing:
+        return {f"file_id={file_id}": file for file_id, file in enumerate(files, self._first_file)}
 
 
-def _spans(merged: Merged, segments: pa.Table) -> pa.Table:
-    spans = merged.spans
-    has_ids = column(segments, "prefix_crc")[spans.segment] >= 0
-    winner_has_ids = has_ids[spans.wins][np.cumsum(spans.wins) - 1]
+def runs_table(snapshots: Sequence[Snapshot]) -> pa.Table:
+    manifests = [snapshot.manifest for snapshot in snapshots]
+    shapes = [manifest.shape for manifest in manifests]
     columns = {
-        "start": spans.start.astype(np.int32),
-        "stop": spans.stop.astype(np.int32),
-        "precedence": spans.segment,
-        "wins": spans.wins,
-        "routed": spans.routed,
-        "response": spans.response,
-        "shared": spans.shared,
-        "lends_ids": has_ids & ~winner_has_ids,
+        "run": ([manifest.name for manifest in manifests], pa.string()),
+        "model": ([manifest.model for manifest in manifests], pa.string()),
+        "num_layers": ([shape.num_layers for shape in shapes], pa.int32()),
+        "num_experts": ([shape.num_experts for shape in shapes], pa.int32()),
+        "top_k": ([shape.top_k for shape in shapes], pa.int32()),
+        "moe_layers": ([shape.moe_layers for shape in shapes], pa.list_(pa.int32())),
+        "ranked": ([manifest.ranked for manifest in manifests], pa.bool_()),
+        "rollup_labels": ([manifest.rollup_labels for manifest in manifests], pa.list_(pa.string())),
+        "metadata": ([json.dumps(manifest.metadata) for manifest in manifests], pa.string()),
+        "finished": ([snapshot.state.finished for snapshot in snapshots], pa.bool_()),
     }
-    held = segments.select(["request_id", "step", "file_id", "segment_row", "cached_tokens"]).take(spans.segment)
-    return pa.table(dict(zip(held.column_names, held.columns, strict=True)) | columns)
-
-
-def _run_row(snapshot: Snapshot) -> pa.Table:
-    manifest, shape = snapshot.manifest, snapshot.manifest.shape
-    columns = {
-        "model": (manifest.model, pa.string()),
-        "num_layers": (shape.num_layers, pa.int32()),
-        "num_experts": (shape.num_experts, pa.int32()),
-        "top_k": (shape.top_k, pa.int32()),
-        "moe_layers": (shape.moe_layers, pa.list_(pa.int32())),
-        "ranked": (manifest.ranked, pa.bool_()),
-        "rollup_labels": (manifest.rollup_labels, pa.list_(pa.string())),
-        "metadata": (json.dumps(manifest.metadata), pa.string()),
-        "finished": (snapshot.state.finished, pa.bool_()),
-    }
-    return pa.table({name: pa.array([value], kind) for name, (value, kind) in columns.items()})
+    return pa.table({name: pa.array(values, kind) for name, (values, kind) in columns.items()})

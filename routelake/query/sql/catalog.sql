@@ -1,6 +1,6 @@
--- The views that the commit files alone can answer. The tables in `internal` come from query/tables.py.
+-- The views that the catalog alone can answer.
 
-CREATE VIEW runs AS
+CREATE VIEW runs WITH (DEFER_BINDING) AS
 SELECT
     run, model, num_layers, num_experts, top_k,
     coalesce(requests, 0) AS requests,
@@ -15,7 +15,7 @@ LEFT JOIN (
 ) USING (run)
 ORDER BY run;
 
-CREATE VIEW requests AS
+CREATE VIEW requests WITH (DEFER_BINDING) AS
 SELECT
     run, request_id, step, group_id, labels, annotations, tokens, routed_tokens, finish_reason,
     CASE
@@ -26,10 +26,41 @@ SELECT
     policy_version, segments, captured_at
 FROM internal.requests;
 
-CREATE VIEW segments AS
+CREATE VIEW segments WITH (DEFER_BINDING) AS
 SELECT
     run, request_id, start, stop, step, policy_version, source, captured_at,
     (num_rows - coalesce(list_sum([hole.stop - hole.start FOR hole IN missing]), 0))::INTEGER AS routed_tokens,
     missing_reason, prompt_tokens, cached_tokens, policy_text, group_id, labels, final, finish_reason,
     writer, sequence, "index", file
 FROM internal.segments;
+
+-- A request counts in the step of its last segment, and a token in that of the segment that holds it. A request's last
+-- token was never forwarded, so it is not missing. A step of which retention left only the rollups has no requests.
+CREATE VIEW steps WITH (DEFER_BINDING) AS
+WITH ranges AS (
+    SELECT
+        run, spans.step, stop - start AS tokens,
+        CASE WHEN routed THEN stop - start END AS routed,
+        CASE WHEN NOT routed THEN least(stop, requests.tokens - 1) - start END AS missing
+    FROM internal.spans JOIN internal.requests USING (run, request_id)
+    WHERE wins
+    UNION ALL
+    SELECT run, step, stop - start, NULL, stop - start FROM internal.gaps JOIN internal.requests USING (run, request_id)
+),
+parts AS (
+    FROM ranges
+    UNION ALL BY NAME
+    SELECT run, step, request_id, annotations['reward'] AS reward, captured_at FROM internal.requests
+    UNION ALL BY NAME
+    SELECT run, step FROM internal.rollups
+)
+SELECT
+    run, step, count(request_id) AS requests,
+    coalesce(sum(tokens), 0)::BIGINT AS tokens,
+    coalesce(sum(routed), 0)::BIGINT AS routed_tokens,
+    coalesce(sum(missing), 0)::BIGINT AS missing_tokens,
+    routed_tokens / nullif(routed_tokens + missing_tokens, 0) AS coverage,
+    avg(reward) FILTER (isfinite(reward)) AS mean_reward,
+    max(captured_at) AS captured_at
+FROM parts
+GROUP BY run, step;
