@@ -10,7 +10,7 @@ from routelake.cli.terminal import note
 from routelake.lake.errors import RouteLakeError
 
 # Each is a module of this package, with a function of the same name.
-COMMANDS = ["demo", "record", "sql", "runs", "export"]
+COMMANDS = ["demo", "record", "sql", "runs", "ingest", "proxy", "export"]
 
 
 def main(arguments: list[str] | None = None) -> None:

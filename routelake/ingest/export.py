@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
-from routelake.ingest import pdtensor
+from routelake.ingest import fastdeploy, pdtensor
 from routelake.lake.errors import InputError, NotFoundError, StorageError
 from routelake.lake.routing import Routing
 from routelake.lake.run import Run
@@ -112,8 +112,7 @@ def write_fastdeploy(
     longest = max(selection.requests["tokens"].to_pylist(), default=0)
     if max_model_len is not None and max_model_len < longest:
         raise InputError(f"--max-model-len is {max_model_len}, but the longest request has {longest} tokens")
-    # FastDeploy counts the shared experts too, of which the lake knows nothing. Its models have up to two.
-    kind = np.dtype(dtype or ("uint8" if shape.num_experts + 3 <= 255 else "uint16"))
+    kind = np.dtype(dtype or f"u{fastdeploy.id_bytes(shape)}")
     if shape.num_experts > np.iinfo(kind).max:
         raise InputError(f"{kind} cannot hold {shape.num_experts} experts and the mark for a row without routing")
     renamed = {}

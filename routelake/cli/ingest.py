@@ -1,0 +1,86 @@
+"""`routelake ingest`."""
+
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+
+from routelake.cli import shapes
+from routelake.cli.arguments import LakeUrl, RunName
+from routelake.cli.terminal import console, note, visible
+from routelake.ingest.files import Options, Report, ingest_items
+from routelake.ingest.listing import list_items
+from routelake.ingest.turn import Tags
+from routelake.lake.errors import InputError
+
+
+class Format(StrEnum):
+    VLLM = "vllm"
+    SGLANG = "sglang"
+    FASTDEPLOY = "fastdeploy"
+
+
+def ingest(
+    lake: LakeUrl,
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="PATH...", help="JSON, JSON Lines (gzip too), folders, or FastDeploy's store."),
+    ],
+    run: RunName,
+    engine: Annotated[Format | None, typer.Option("--format", help="The default tells it from each reply.")] = None,
+    model: shapes.Model = None,
+    layers: shapes.Layers = None,
+    experts: shapes.Experts = None,
+    top_k: shapes.TopK = None,
+    dense_layers: shapes.DenseLayers = None,
+    step: Annotated[int | None, typer.Option(min=0, help="The training step to store.")] = None,
+    policy_version: Annotated[int | None, typer.Option(min=0, help="In place of the engine's weight version.")] = None,
+    label: Annotated[list[str] | None, typer.Option(help="NAME=VALUE, for every request. May be repeated.")] = None,
+    id_prefix: Annotated[str, typer.Option(help="Text to put before every request id.")] = "",
+    only_last_turn: shapes.OnlyLastTurn = False,
+    max_bytes: shapes.MaxBytes = None,
+) -> None:
+    """Store the routing in saved vLLM, SGLang or FastDeploy replies, or in FastDeploy's store directory."""
+    options = Options(
+        engine=engine and engine.value,
+        tags=Tags(step=step, policy_version=policy_version, labels=_labels(label or [])),
+        id_prefix=id_prefix,
+        only_last_turn=only_last_turn,
+        max_bytes=max_bytes,
+    )
+    listing = list_items(paths)
+    opened = shapes.run_with_shape(lake, run, model, layers, experts, top_k, dense_layers)
+    if listing.ignored:
+        note(f"Left out {len(listing.ignored):,} files of other kinds, such as {listing.ignored[0]}")
+    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=console(stderr=True)) as bar:
+        advance = partial(bar.advance, bar.add_task("", total=sum(item.size for item in listing.items) or None))
+        report = ingest_items(opened, listing.items, options, advance, lambda failure: note(str(failure)))
+    _print_report(report, run)
+
+
+def _labels(pairs: list[str]) -> dict[str, str]:
+    split = [pair.partition("=") for pair in pairs]
+    for name, equals, value in split:
+        if not name or not equals:
+            raise InputError(f"--label takes NAME=VALUE, not {name + equals + value!r}")
+    return {name: value for name, _, value in split}
+
+
+def _print_report(report: Report, run: str) -> None:
+    summary = f"Stored {report.stored:,} sequences with {report.tokens:,} tokens in run {run!r}."
+    if report.repeated:
+        summary += f" {report.repeated:,} were there already."
+    if report.superseded:
+        summary += f" {report.superseded:,} earlier turns were dropped."
+    console().print(visible(summary))
+    if report.late_starts:
+        note(
+            f"{report.late_starts:,} of them have no rows for the start of their prompt. If the engine was not asked "
+            "for a start offset, check the model's shape; to join turns, give each record a request_id."
+        )
+    if report.failed:
+        raise InputError(f"{report.failed:,} of the records failed")

@@ -1,0 +1,166 @@
+"""One sampled sequence of a reply, in the same terms for every engine, and the fields that the engines share.
+
+Letters: P prompt tokens, G generated tokens, N = P + G.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from routelake.lake import checks
+from routelake.lake.errors import InputError
+from routelake.lake.segment import UNKNOWN
+from routelake.lake.shape import whole_number
+
+FIELD = "routed_experts"
+STREAMED = "a streamed reply's routing cannot be stored: send the request with stream=false"
+_MAX_TOKENS = 1 << 26
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    request_id: str | None  # the engine's
+    index: int | None = None  # among its reply's choices, where there are several
+    payload: Any  # as it stood in the reply
+    experts: NDArray[Any] | None  # [rows, layers, K]; None for a request aborted before its first forward pass
+    prompt_tokens: int
+    output_tokens: int
+    prompt_ids: Any = None
+    output_ids: Any = None
+    logprobs: Any = None
+    cached_tokens: int = 0
+    finish_reason: Any = None
+    versions: Any = None  # one text, or spans over the output tokens
+    group: str | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens
+
+    def start(self, num_rows: int) -> int:
+        """The position of the first row. No engine echoes it, but the rows always end before the last token."""
+        start = self.num_tokens - 1 - num_rows
+        if not 0 <= start <= self.prompt_tokens:
+            raise InputError(
+                f"routed_experts has {num_rows} rows, but {self.prompt_tokens} prompt and {self.output_tokens} "
+                f"generated tokens need {self.num_tokens - 1}, or {max(self.output_tokens - 1, 0)} at least with a "
+                "start offset: is the model's shape right?"
+            )
+        return start
+
+    def token_ids(self) -> NDArray[np.int32] | None:
+        if self.prompt_ids is None or self.output_ids is None:
+            return None
+        parts = []
+        for name, given, expected in (
+            ("prompt", self.prompt_ids, self.prompt_tokens),
+            ("generated", self.output_ids, self.output_tokens),
+        ):
+            ids = checks.array(f"the {name} token ids", given, "iu")
+            if ids.shape != (expected,):
+                raise InputError(f"the reply counts {expected} {name} tokens, but their ids are {list(ids.shape)}")
+            parts.append(ids.astype(np.int64))
+        return checks.token_ids(np.concatenate(parts))
+
+    def policy_version(self, start: int) -> str | NDArray[np.int64] | None:
+        """The engine's text, or a number for each row where the weights changed on the way."""
+        if self.versions is None or isinstance(self.versions, str):
+            return self.versions
+        spans = sequence("weight_versions", self.versions)
+        texts = [checks.label("a weight version", member(span, "version")) for span in spans]
+        if len(set(texts)) < 2 or not all(text.isascii() and text.isdigit() and len(text) < 19 for text in texts):
+            return ",".join(dict.fromkeys(texts)) or None
+        by_row = np.full(self.num_tokens, UNKNOWN, np.int64)
+        for span, text in zip(spans, texts, strict=True):
+            first, end = (count(f"a weight version's {name}", member(span, name)) for name in ("start", "end"))
+            # Output token j was sampled by the forward pass of row P + j - 1, and the first one by the prompt's.
+            by_row[self.prompt_tokens + first - 1 if first else 0 : self.prompt_tokens + end - 1] = int(text)
+        return by_row[start : self.num_tokens - 1]
+
+
+def member(owner: Any, *path: str) -> Any:
+    """A nested key or attribute, or None."""
+    for name in path:
+        owner = owner.get(name) if isinstance(owner, dict | Mapping) else getattr(owner, name, None)
+    return owner
+
+
+def first_of(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def is_sequence(value: Any) -> bool:
+    """A list, an array or a tensor."""
+    return not isinstance(value, str | bytes) and (isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0)
+
+
+def sequence(name: str, value: Any) -> Sequence[Any]:
+    if not is_sequence(value):
+        raise InputError(f"{name} must be a list, not {str(value)[:40]!r}")
+    return value  # type: ignore[no-any-return]
+
+
+def length(name: str, value: Any) -> int | None:
+    return None if value is None else len(sequence(name, value))
+
+
+def count(name: str, value: Any) -> int:
+    return whole_number(name, value, 0, _MAX_TOKENS)
+
+
+def no_routing(remedy: str) -> InputError:
+    return InputError(f"the reply holds no routing: {remedy}")
+
+
+def choices_of(reply: Any) -> Sequence[Any]:
+    choices = sequence("choices", member(reply, "choices"))
+    if not choices:
+        raise InputError("the reply has no choices")
+    return choices
+
+
+def index_of(choice: Any, position: int, num_choices: int) -> int | None:
+    index = count("a choice's index", first_of(member(choice, "index"), position))
+    return index if index or num_choices > 1 else None
+
+
+def openai_logprobs(choice: Any) -> list[Any] | None:
+    """Each token's own logprob, from a chat or a completions choice."""
+    if (content := member(choice, "logprobs", "content")) is not None:
+        try:
+            return [entry["logprob"] for entry in content] or None
+        except (KeyError, TypeError) as error:
+            raise InputError("an entry of logprobs.content has no logprob") from error
+    values = member(choice, "logprobs", "token_logprobs")
+    return None if values is None else list(sequence("token_logprobs", values)) or None
+
+
+def token_counts(reply: Any, prompt_ids: Any, output_ids: Any) -> tuple[int, int] | None:
+    """P and G of one choice, if its ids or the reply's usage tell them. The usage is summed over the choices."""
+    prompt, output = length("the prompt's token ids", prompt_ids), length("the generated token ids", output_ids)
+    alone = len(choices_of(reply)) == 1
+    if alone or has_one_prompt(reply):
+        prompt = first_of(prompt, member(reply, "usage", "prompt_tokens"))
+    if alone:
+        output = first_of(output, member(reply, "usage", "completion_tokens"))
+    if prompt is None or output is None:
+        return None
+    return count("prompt_tokens", prompt), count("completion_tokens", output)
+
+
+def has_one_prompt(reply: Any) -> bool:
+    """A completions request may bring several."""
+    choices = choices_of(reply)
+    prompt = member(choices[0], "prompt_token_ids")
+    if prompt is None:
+        return len(choices) == 1 or member(reply, "object") != "text_completion"
+    return all(member(choice, "prompt_token_ids") == prompt for choice in choices[1:])
+
+
+def cached_tokens(reply: Any) -> int:
+    """With several prompts the usage does not say whose they are."""
+    cached = member(reply, "usage", "prompt_tokens_details", "cached_tokens")
+    return count("cached_tokens", cached) if cached is not None and has_one_prompt(reply) else 0
