@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _ATTEMPTS = 4  # for what botocore does not retry: a body cut short, 409 on a conditional put, a partial delete
+READ_TIMEOUT = 30  # seconds of silence, after which a new connection is likely to be quicker
 _DELETE_BATCH = 1000
 _BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "InvalidTokenId"}
 _CREDENTIALS_HINT = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
@@ -44,7 +45,7 @@ class S3Store(Store):
                 import boto3
                 from botocore.config import Config
 
-                config = Config(max_pool_connections=64, connect_timeout=10, retries={"mode": "standard"})
+                config = Config(max_pool_connections=64, connect_timeout=10, read_timeout=READ_TIMEOUT, retries={"mode": "standard"})
                 client = self._clients[pid] = boto3.session.Session().client("s3", config=config)
             return client
 
