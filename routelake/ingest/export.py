@@ -80,7 +80,7 @@ def write_npz(selection: Selection, path: Path, advance: Advance) -> None:
     }
     by_token = {"token_ids": "i8", "valid": "?", "sampled": "?", "logprobs": "f4", "policy_version": "i8"}
 
-    with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive, ExitStack() as stack:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive, ExitStack() as stack:
 
         def member(name: str, dtype: DTypeLike, *row_shape: int) -> IO[bytes]:
             opened = archive.open(f"{name}.npy", "w", force_zip64=True)
@@ -127,7 +127,7 @@ def write_fastdeploy(
         else:
             files = {(folder / name if layout == "fused" else folder) / f"{name}.pdtensor": table}
         for path, array in files.items():
-            with _replacing(path) as file:
+            with replacing(path) as file:
                 file.write(pdtensor.dumps(array))
     return renamed
 
@@ -141,7 +141,7 @@ def _file_name(request_id: str) -> str:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[IO[Any]]:
+def replacing(path: Path) -> Iterator[IO[Any]]:
     """A file that appears whole or not at all."""
     partial = path.parent / f".{os.getpid()}.partial"
     try:

@@ -1,6 +1,7 @@
 """Storing files of replies and FastDeploy's store. The function, its arguments and its report all survive a pickle."""
 
 import io
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -21,8 +22,7 @@ from routelake.lake.writer import Writer
 
 MAX_FAILURES = 1000  # that a report lists; it counts them all
 _COMPARE_BYTES = 16 << 20  # of records that wait for one read of what the run holds under their ids
-# The writer holds one batch that fills and one that is on its way, however large the input.
-_BATCH_BYTES, _HELD_BYTES = 32 << 20, 64 << 20
+_HELD_BYTES = 64 << 20  # by the writer: a batch that is on its way, and one that fills
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,8 @@ def ingest_items(
     on_failure: Callable[[Failure], object] = lambda failure: None,
 ) -> Report:
     """Store what is good and new in these items, and commit it. A bad record is reported; a failing store raises."""
-    with run.writer(source="ingest", batch_bytes=_BATCH_BYTES, max_bytes=_HELD_BYTES) as writer:
+    with run.writer(source="ingest", max_bytes=sys.maxsize) as writer:
+        writer.flush()  # what an earlier attempt left in the spool counts as stored
         job = _Job(writer, options, on_failure)
         # In a store directory the last turn comes last. Taken first, it spares us storing the others.
         for item in items[::-1] if options.only_last_turn else items:
@@ -158,6 +159,9 @@ class _Job:
             self._last_turns[rollout.conversation] = rollout.turn
         if verdict is Verdict.REPEAT:
             return Report(repeated=1)
+        held = self._writer.stats
+        if held.memory_bytes + held.spool_bytes > _HELD_BYTES:
+            self._writer.flush()  # a full writer would wait for ever on a store that is down; this raises
         turn.append_to(self._writer)
         self._repeats.add(turn)
         info = turn.segment.info

@@ -49,8 +49,8 @@ class Sink:
         return shortened
 
     def close(self) -> None:
-        self._decoders.shutdown()
-        self._flusher.shutdown()
+        self._decoders.shutdown(wait=False)  # one may be waiting for room in the writer, which closing ends
+        self._flusher.shutdown(wait=False)
         self._writer.close()
 
     def _append(self, chunks: Sequence[bytes], request: Sequence[bytes], tags: Tags) -> tuple[bytes, list[str]]:

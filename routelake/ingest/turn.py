@@ -64,6 +64,7 @@ def prepare(run: Run, request_id: Any, choice: Choice, tags: Tags, phases: bool 
             "finish_reason": choice.finish_reason,
             "missing_reason": "aborted" if choice.experts is None else None,
         }
-        return Turn(build_segment(run._manifest, request_id, token_ids, experts, **keywords), token_ids, keywords)
+        segment = build_segment(run._manifest, request_id, token_ids, experts, source=None, **keywords)
+        return Turn(segment, token_ids, keywords)
     except InputError as error:
         raise InputError(f"request {request_id!r}: {error}") from None
