@@ -3,9 +3,20 @@
 from routelake.lake.errors import needs_extra
 
 with needs_extra("transformers"):
+    from routelake.capture.continuous import ContinuousRecording, record_continuous
     from routelake.capture.generate import GenerateRecording, record_generate
     from routelake.capture.recorder import Recorder
     from routelake.capture.request import Counters, Request
     from routelake.models.moe import model_shape, ranks_slots
 
-__all__ = ["Counters", "GenerateRecording", "Recorder", "Request", "model_shape", "ranks_slots", "record_generate"]
+__all__ = [
+    "ContinuousRecording",
+    "Counters",
+    "GenerateRecording",
+    "Recorder",
+    "Request",
+    "model_shape",
+    "ranks_slots",
+    "record_continuous",
+    "record_generate",
+]

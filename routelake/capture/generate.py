@@ -13,9 +13,8 @@ import torch
 
 from routelake.capture.patches import tapped, wrapped
 from routelake.capture.recorder import Recorder
-from routelake.capture.request import Counters, Request
+from routelake.capture.request import Counters, Request, describe_requests
 from routelake.lake.errors import InputError
-from routelake.lake.shape import whole_number
 from routelake.models.moe import model_shape, moe_layers
 
 if TYPE_CHECKING:
@@ -64,7 +63,7 @@ class GenerateRecording:
             raise InputError("this recording is closed: call generate inside the `with record_generate(...)` block")
         config = model._prepare_generation_config(kwargs.get("generation_config"), **_options(kwargs))[0]
         _check_method(config, kwargs)
-        requests = _requests(request_ids, groups, labels, step, config.num_return_sequences or 1)
+        requests = describe_requests(request_ids, groups, labels, step, config.num_return_sequences or 1)
         recorder.set_policy_version(policy_version)
         recorder.clear_requests()
         call = _Call(recorder, len(requests), self._logprobs)
@@ -208,28 +207,3 @@ def _check_method(config: Any, kwargs: dict[str, Any]) -> None:
         raise InputError("cache_implementation='paged' is continuous batching: use record_continuous")
     if method not in ("greedy search", "sample"):
         raise InputError(f"cannot record generate with {method}: only sampling and greedy search are supported")
-
-
-def _requests(
-    request_ids: Sequence[str], groups: Sequence[Any] | None, labels: Sequence[Any] | None, step: Any, samples: int
-) -> list[Request]:
-    if isinstance(request_ids, str) or not all(isinstance(name, str) and name for name in request_ids):
-        raise InputError("request_ids must be a list of non-empty strings, one for each returned sequence")
-    if len(set(request_ids)) < len(request_ids):
-        raise InputError("request_ids must all differ")
-    if len(request_ids) % samples:
-        raise InputError(f"{len(request_ids)} request_ids were given, but each prompt returns {samples} sequences")
-    for name, values in (("groups", groups), ("labels", labels)):
-        if values is not None and (isinstance(values, str | Mapping) or len(values) * samples != len(request_ids)):
-            raise InputError(f"{name} must be a list with one entry for each of {len(request_ids) // samples} prompts")
-    return [
-        Request(
-            request_id,
-            (),
-            (),
-            step=None if step is None else whole_number("step", step),
-            group=None if groups is None else groups[row // samples],
-            labels=None if labels is None else labels[row // samples],
-        )
-        for row, request_id in enumerate(request_ids)
-    ]

@@ -1,17 +1,25 @@
-"""Temporary wrappers around the methods of one object. Classes are never changed."""
+"""Wrappers around the methods of one object. Classes are never changed."""
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from routelake.lake.errors import InputError
 from routelake.models.moe import MoeLayer
 
 
-@contextmanager
-def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Make `owner.name(...)` call `wrapper(original, ...)`."""
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Make `owner.name(...)` call `wrapper(original, ...)` from now on."""
+    vars(owner)[name] = _method(owner, name, wrapper)
+
+
+def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """`wrap`, for the length of a `with` block."""
+    return _attribute(owner, name, _method(owner, name, wrapper))
+
+
+def _method(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
     original = getattr(owner, name, None)
     if original is None:
         raise InputError(f"this release of transformers is not supported: {type(owner).__name__} has no {name}")
@@ -20,8 +28,7 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None
     def method(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    with _attribute(owner, name, method):
-        yield
+    return method
 
 
 @contextmanager

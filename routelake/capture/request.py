@@ -6,6 +6,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from routelake.lake.errors import InputError
+from routelake.lake.shape import whole_number
+
 
 @dataclass(frozen=True, slots=True)
 class Request:
@@ -41,3 +44,29 @@ class Counters:
     rows_captured: int = 0
     rows_missing: int = 0  # the table had no trustworthy routing for them
     rows_dropped: int = 0  # given up: no room, an abort without `keep`, a finish while suspended, a lost request
+
+
+def describe_requests(
+    request_ids: Sequence[str], groups: Sequence[Any] | None, labels: Sequence[Any] | None, step: Any, samples: int
+) -> list[Request]:
+    """A batch's requests without their tokens: `samples` in a row for each prompt."""
+    if isinstance(request_ids, str) or not all(isinstance(name, str) and name for name in request_ids):
+        raise InputError("request_ids must be a list of non-empty strings, one for each returned sequence")
+    if len(set(request_ids)) < len(request_ids):
+        raise InputError("request_ids must all differ")
+    if len(request_ids) % samples:
+        raise InputError(f"{len(request_ids)} request_ids were given, but each prompt returns {samples} sequences")
+    for name, values in (("groups", groups), ("labels", labels)):
+        if values is not None and (isinstance(values, str | Mapping) or len(values) * samples != len(request_ids)):
+            raise InputError(f"{name} must be a list with one entry for each of {len(request_ids) // samples} prompts")
+    return [
+        Request(
+            request_id,
+            (),
+            (),
+            step=None if step is None else whole_number("step", step),
+            group=None if groups is None else groups[row // samples],
+            labels=None if labels is None else labels[row // samples],
+        )
+        for row, request_id in enumerate(request_ids)
+    ]

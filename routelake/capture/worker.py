@@ -145,7 +145,7 @@ class Worker:
         dropped = item.action == "drop"
         rows = self._checker.join([] if dropped else pieces, token_ids.astype(np.int64, copy=False), request.start)
         num_rows, num_captured = len(rows.packed.valid), int(np.count_nonzero(rows.packed.valid))
-        reason, num_dropped = (ABORTED, num_rows) if dropped else (rows.missing_reason, rows.num_dropped)
+        reason, num_dropped = (ABORTED, num_rows) if dropped and num_rows else (rows.missing_reason, rows.num_dropped)
         while True:
             try:
                 self._writer.append(
