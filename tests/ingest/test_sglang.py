@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+from openai.types.chat import ChatCompletion
+
+import routelake
+from tests.ingest.samples import Sample, b64, refusal, stored
+
+
+@pytest.mark.parametrize("route", ["sglang", "sglang_chat"])
+@pytest.mark.parametrize("start", [0, 3])
+def test_the_start_is_derived_from_the_row_count(run, route, start):
+    sample = Sample.make()
+    reply = getattr(sample, route)(start=start)
+    (routing,) = stored(run, ChatCompletion.construct(**reply) if route == "sglang_chat" else reply)
+    sample.check(routing, start)
+    assert routing.logprobs[5:].tolist() == sample.logprobs
+    assert (routing.finish_reason, set(routing.policy_version[start:])) == ("stop", {7})
+
+
+def test_the_prompt_comes_from_the_caller_or_its_logprobs_or_is_unknown(run):
+    sample = Sample.make()
+    reply = sample.sglang() | {"prompt_token_ids": None}
+    sample.check(stored(run, reply, request_id="given", prompt_token_ids=sample.prompt)[0])
+    (unknown,) = stored(run, reply, request_id="unknown")
+    sample.check(unknown, tokens=False)
+    assert set(unknown.token_ids) == {-1}
+    reply["meta_info"]["input_token_logprobs"] = [[None, token, None] for token in sample.prompt]
+    sample.check(stored(run, reply, request_id="scored")[0])
+
+
+def test_a_prompt_of_the_wrong_length_is_refused(run):
+    reply = Sample.make().sglang() | {"prompt_token_ids": None}
+    assert "counts 5 prompt tokens" in refusal(run, reply, prompt_token_ids=[1, 2])
+
+
+def test_a_batch_pairs_each_prompt_with_its_samples(run):
+    samples = [Sample.make(seed) for seed in (0, 0, 1, 1)]
+    replies = [sample.sglang(f"id{number}") | {"prompt_token_ids": None} for number, sample in enumerate(samples)]
+    routings = stored(run, replies, prompt_token_ids=[samples[0].prompt, samples[2].prompt])
+    for sample, routing in zip(samples, routings, strict=True):
+        sample.check(routing)
+
+
+def test_several_chat_choices_need_their_own_meta_info(run):
+    samples = [Sample.make(0), Sample.make(1, output=6)]
+    reply = samples[0].sglang_chat()
+    reply["choices"] = [{"index": n, "prompt_token_ids": sample.prompt} for n, sample in enumerate(samples)]
+    assert "return_meta_info=true" in refusal(run, reply)
+    del reply["sglext"]
+    for choice, sample in zip(reply["choices"], samples, strict=True):
+        choice["meta_info"] = sample.sglang()["meta_info"]
+    for sample, routing in zip(samples, stored(run, reply), strict=True):
+        sample.check(routing)
+
+
+def test_a_version_that_is_no_number_is_kept_as_text(run):
+    reply = Sample.make().sglang()
+    reply["meta_info"]["weight_versions"] = [{"version": "default", "start": 0, "end": 4}]
+    assert set(stored(run, reply)[0].policy_version) == {-1}
+    assert run._snapshot().merged.segments["policy_text"].to_pylist() == ["default"]
+
+
+def test_a_reply_without_routing_names_both_switches(run):
+    native, chat = Sample.make().sglang(), Sample.make().sglang_chat()
+    del native["meta_info"]["routed_experts"], chat["sglext"]
+    for reply in (native, chat):
+        assert "SGLang with --enable-return-routed-experts, and set return_routed_experts=true" in refusal(run, reply)
+
+
+@pytest.mark.parametrize(("ids", "cause"), [(63, "no whole number of rows"), (128, "has 16 rows")])
+def test_a_payload_that_does_not_fit_the_shape_is_refused(run, ids, cause):
+    reply = Sample.make().sglang()
+    reply["meta_info"]["routed_experts"] = b64(np.zeros(ids, "i4").tobytes())
+    assert cause in refusal(run, reply)
+
+
+def test_a_column_for_a_shared_expert_is_refused(run):
+    wide = Sample.make(shape=routelake.ModelShape(4, 9, 3, [1, 2, 3]))
+    assert "is the model's shape right?" in refusal(run, wide.sglang())

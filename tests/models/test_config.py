@@ -1,0 +1,54 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from routelake import InputError, ModelShape
+from routelake.ingest import read_shape
+from routelake.models.moe import model_shape
+from tests.tiny_models import FAMILIES, tiny_model
+
+DEEPER = {"num_hidden_layers": 6}
+UNEVEN = [
+    ("qwen3_moe", DEEPER | {"decoder_sparse_step": 2, "mlp_only_layers": [3]}),
+    ("ernie4_5_moe", DEEPER | {"moe_layer_interval": 2, "moe_layer_start_index": 2, "moe_layer_end_index": 4}),
+    ("deepseek_v3", DEEPER | {"first_k_dense_replace": 3}),
+    ("jamba", DEEPER | {"num_experts": 4, "expert_layer_period": 3, "use_mamba_kernels": False}),
+]
+
+
+@pytest.mark.parametrize(("family", "overrides"), [(family, {}) for family in FAMILIES] + UNEVEN)
+def test_a_config_gives_the_shape_of_the_model_built_from_it(tmp_path, family, overrides):
+    model = tiny_model(family, **overrides)
+    model.config.save_pretrained(tmp_path)
+    expected = model_shape(model)
+    assert read_shape(tmp_path) == read_shape(str(tmp_path / "config.json")) == read_shape(model.config) == expected
+
+
+def test_a_multimodal_config_with_a_bom_is_read_without_torch(tmp_path):
+    text = {"num_hidden_layers": 61, "n_routed_experts": 384, "num_experts_per_tok": 8, "first_k_dense_replace": 1}
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": text | {"moe_layer_freq": 1}}), "utf-8-sig")
+    script = (
+        "import sys; from routelake.ingest import read_shape;"
+        "print(read_shape(sys.argv[1]), {'torch', 'transformers', 'httpx'} & set(sys.modules))"
+    )
+    printed = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=True)
+    assert printed.stdout == f"{ModelShape(61, 384, 8, range(1, 61))} set()\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "config.json: No such file"),
+        ("{", "not valid JSON"),
+        ("[]", "a JSON object"),
+        ('{"num_hidden_layers": 12}', "the model is dense"),
+        ('{"num_hidden_layers": 2, "num_experts": [4, 8], "moe_k": 2}', "num_experts must be an integer"),
+    ],
+)
+def test_a_config_that_gives_no_shape_is_refused(tmp_path, content, cause):
+    if content:
+        (tmp_path / "config.json").write_text(content)
+    with pytest.raises(InputError, match=cause):
+        read_shape(tmp_path)
