@@ -10,7 +10,24 @@ from routelake.cli.terminal import note
 from routelake.lake.errors import RouteLakeError
 
 # Each is a module of this package, with a function of the same name.
-COMMANDS = ["demo", "record", "sql", "runs", "ingest", "proxy", "export"]
+COMMANDS = [
+    "demo",
+    "record",
+    "audit",
+    "sql",
+    "runs",
+    "stats",
+    "dashboard",
+    "ingest",
+    "proxy",
+    "export",
+    "coactivation",
+    "compare",
+    "verify",
+    "compact",
+    "delete",
+    "gc",
+]
 
 
 def main(arguments: list[str] | None = None) -> None:
