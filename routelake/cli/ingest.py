@@ -10,6 +10,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from routelake.cli import shapes
 from routelake.cli.arguments import LakeUrl, RunName
+from routelake.cli.spread import RayAddress, joined
 from routelake.cli.terminal import console, note, visible
 from routelake.ingest.files import Options, Report, ingest_items
 from routelake.ingest.listing import list_items
@@ -42,6 +43,7 @@ def ingest(
     id_prefix: Annotated[str, typer.Option(help="Text to put before every request id.")] = "",
     only_last_turn: shapes.OnlyLastTurn = False,
     max_bytes: shapes.MaxBytes = None,
+    ray: RayAddress = None,
 ) -> None:
     """Store the routing in saved vLLM, SGLang or FastDeploy replies, or in FastDeploy's store directory."""
     options = Options(
@@ -58,7 +60,18 @@ def ingest(
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     with Progress(*columns, console=console(stderr=True)) as bar:
         advance = partial(bar.advance, bar.add_task("", total=sum(item.size for item in listing.items) or None))
-        report = ingest_items(opened, listing.items, options, advance, lambda failure: note(str(failure)))
+        if ray is None:
+            report = ingest_items(opened, listing.items, options, advance, lambda failure: note(str(failure)))
+        else:
+            with joined(ray):
+                from routelake.cluster.ingest import ingest as ingest_on_ray
+
+                report = Report()
+                for size, part in ingest_on_ray(opened, listing.items, options):
+                    report += part
+                    advance(size)
+                    for failure in part.failures:
+                        note(str(failure))
     _print_report(report, run)
 
 
@@ -83,4 +96,4 @@ def _print_report(report: Report, run: str) -> None:
             "for a start offset, check the model's shape; to join turns, give each record a request_id."
         )
     if report.failed:
-        raise InputError(f"{report.failed:,} of the records failed")
+        raise InputError(f"{report.failed:,} of the records failed, the first being {report.failures[0]}")

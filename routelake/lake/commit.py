@@ -68,7 +68,7 @@ SCHEMA = pa.schema(
         ("target_index", pa.int32()),
     ]
 )
-EMPTY = SCHEMA.empty_table()
+EMPTY = pa.Table.from_arrays([pa.nulls(0, field.type) for field in SCHEMA], schema=SCHEMA)  # empty_table loads pandas
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,9 @@ class Fault:
 
 
 def error(status, code):
-    return lambda handler: handler.reply(status, f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode())
+    return lambda handler: handler.reply(
+        status, f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode()
+    )
 
 
 def reset(handler):

@@ -84,7 +84,18 @@ def is_complete(segments):
 
 def routing_rows(requests, shape):
     return [
-        (request_id, token.step, position, token.token_id, token.phase, token.version, token.cached, layer, slot, expert)
+        (
+            request_id,
+            token.step,
+            position,
+            token.token_id,
+            token.phase,
+            token.version,
+            token.cached,
+            layer,
+            slot,
+            expert,
+        )
         for request_id, segments in requests.items()
         for position, token in enumerate(merged(segments))
         if token.row is not None
@@ -121,7 +132,9 @@ def assert_views_equal(url, shape, requests, expired_load=()):
             return Counter(connection.sql(query).fetchall())
 
         columns = "request_id, step, position, token_id, phase, policy_version"
-        assert select(f"SELECT {columns}, cached, layer, slot, expert FROM routing") == Counter(routing_rows(requests, shape))
+        assert select(f"SELECT {columns}, cached, layer, slot, expert FROM routing") == Counter(
+            routing_rows(requests, shape)
+        )
         assert select(f"SELECT {columns}, logprob, valid FROM tokens") == Counter(
             (request_id, t.step, position, t.token_id, t.phase, t.version, t.logprob, t.row is not None)
             for request_id, segments in requests.items()
@@ -137,5 +150,7 @@ def assert_views_equal(url, shape, requests, expired_load=()):
             )
             for request_id, segments in requests.items()
         )
-        cells = select("SELECT step, phase, policy_version, cached, layer, expert, sum(tokens) FROM expert_load GROUP BY ALL")
+        cells = select(
+            "SELECT step, phase, policy_version, cached, layer, expert, sum(tokens) FROM expert_load GROUP BY ALL"
+        )
         assert {cell[:-1]: cell[-1] for cell in cells if cell[-1]} == load(requests, shape) + Counter(expired_load)

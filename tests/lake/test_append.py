@@ -54,7 +54,10 @@ def test_every_shape_comes_back_exactly_up_to_its_highest_expert(tmp_path, shape
         ({"experts": changed(rows(5), (3, 1, 0), 8)}, "position 3, layer 1: expert id 8 is outside 0 to 7"),
         ({"experts": changed(rows(5), (3, 1, 0), 257)}, "expert id 257"),
         ({"experts": changed(rows(5), (4, 2), -1)}, "position 4, layer 2: expert id -1 .* all -1"),
-        ({"experts": changed(rows(3), (1, 2), 5), "start": 2}, r"position 3, layer 2: an expert is repeated in \[5, 5\]"),
+        (
+            {"experts": changed(rows(3), (1, 2), 5), "start": 2},
+            r"position 3, layer 2: an expert is repeated in \[5, 5\]",
+        ),
         ({"experts": changed(rows(5), (slice(None), 1), 0)}, "position 0, layer 1: .* captured nothing"),
         ({"token_ids": []}, "at least one token"),
         ({"token_ids": [tokens(6)]}, r"shape \[1, 6\]"),
@@ -163,7 +166,8 @@ def test_logprobs_of_the_response_alone_line_up_with_its_tokens(run):
 
 
 @pytest.mark.parametrize(
-    ("given", "read"), [(3, [3] * 4), ("12", [12] * 4), ("ckpt-a", [-1] * 4), (None, [-1] * 4), ([-1, 1, 2], [-1, 1, 2, 2])]
+    ("given", "read"),
+    [(3, [3] * 4), ("12", [12] * 4), ("ckpt-a", [-1] * 4), (None, [-1] * 4), ([-1, 1, 2], [-1, 1, 2, 2])],
 )
 def test_a_policy_version_is_a_number_a_text_or_one_for_each_row(run, given, read):
     put(run, "a", 4, policy_version=given)

@@ -19,7 +19,9 @@ def lake(tmp_path):
 
 
 def die(lake, how):
-    return subprocess.run([sys.executable, "-m", dying_writer.__name__, lake.url, how], capture_output=True, timeout=100)
+    return subprocess.run(
+        [sys.executable, "-m", dying_writer.__name__, lake.url, how], capture_output=True, timeout=100
+    )
 
 
 def assert_holds_once_each(run, count):
@@ -68,7 +70,8 @@ def test_a_forked_process_flushes_its_own_writer_and_may_not_use_its_parents(lak
 
 @pytest.mark.parametrize("collected", [False, True])
 @pytest.mark.parametrize(
-    ("how", "count"), [("killed-with-the-store-down", 2), ("killed-after-a-lost-reply", 2), ("exit-with-the-store-down", 3)]
+    ("how", "count"),
+    [("killed-with-the-store-down", 2), ("killed-after-a-lost-reply", 2), ("exit-with-the-store-down", 3)],
 )
 def test_the_next_writer_sends_what_a_dead_one_spooled_exactly_once(lake, spool_folder, how, count, collected):
     ended = die(lake, how)

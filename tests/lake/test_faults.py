@@ -49,7 +49,9 @@ def assert_stored_once(run, experts):
 
 @pytest.mark.parametrize("action", FAULTS.values(), ids=FAULTS)
 def test_a_passing_fault_on_any_put_or_get_goes_unnoticed(proxy, lake, action):
-    faults = [inject(proxy, method, area, action) for method in ("PUT", "GET") for area in ("/runs/", "/tokens/", "/commits/")]
+    faults = [
+        inject(proxy, method, area, action) for method in ("PUT", "GET") for area in ("/runs/", "/tokens/", "/commits/")
+    ]
     run = lake.create_run("run", SHAPE)
     assert_stored_once(run, put(run, "a"))
     assert [fault.hits for fault in faults] == [1] * 6
@@ -117,7 +119,9 @@ def test_a_listing_that_fails_is_an_error_and_never_an_empty_run(proxy, lake):
 
 
 def test_listings_are_read_to_their_last_page(lake):
-    lake._store._client.meta.events.register("provide-client-params.s3.ListObjectsV2", lambda params, **_: params.update(MaxKeys=2))
+    lake._store._client.meta.events.register(
+        "provide-client-params.s3.ListObjectsV2", lambda params, **_: params.update(MaxKeys=2)
+    )
     run = lake.create_run("run", SHAPE, buckets=1)
     with run.writer() as writer:
         for number in range(5):

@@ -53,7 +53,12 @@ def test_a_newer_format_version_is_refused_by_every_way_in(tmp_path):
     manifest = tmp_path / "runs" / "run=run" / "run.json"
     manifest.write_text(json.dumps({"format_version": 2}))
     lake = Lake(tmp_path)
-    for way in (lambda: lake.run("run"), lambda: lake.create_run("run", SHAPE), lake.gc, lambda: routelake.connect(lake)):
+    for way in (
+        lambda: lake.run("run"),
+        lambda: lake.create_run("run", SHAPE),
+        lake.gc,
+        lambda: routelake.connect(lake),
+    ):
         with pytest.raises(FormatError, match=r"format version 2, .* upgrade routelake"):
             way()
     assert json.loads(manifest.read_text()) == {"format_version": 2}

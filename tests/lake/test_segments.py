@@ -48,7 +48,9 @@ def test_a_request_is_open_again_while_a_later_turn_is_not_final(run):
     assert routing.labels == {"kept": "1", "changed": "2"}
 
 
-@pytest.mark.parametrize(("start", "message"), [(0, "at position 2, which is token 102 in one and 7"), (4, "positions 0 to 3")])
+@pytest.mark.parametrize(
+    ("start", "message"), [(0, "at position 2, which is token 102 in one and 7"), (4, "positions 0 to 3")]
+)
 def test_a_rewritten_history_is_a_conflict_of_that_request_alone(run, tmp_path, start, message):
     first, _ = put(run, "a", 5), put(run, "b", 5)
     with run.writer() as writer:

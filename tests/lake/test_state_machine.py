@@ -136,7 +136,9 @@ class History:
     def overtaken_upkeep(self):
         def others():
             for _ in range(self.random.randint(1, 3)):
-                self.random.choice([self.append, self.delete, self.resume, self.compact, self.gc, self.compact_and_gc])()
+                self.random.choice(
+                    [self.append, self.delete, self.resume, self.compact, self.gc, self.compact_and_gc]
+                )()
 
         self.disturbed(self.random.choice(UPKEEP), others)
 

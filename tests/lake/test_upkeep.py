@@ -206,6 +206,9 @@ def test_polars_and_pyarrow_read_a_compacted_runs_files_with_shifts_and_masks(ru
         for position in np.flatnonzero(routing.valid)
     )
     frame = polars.scan_parquet(run.files()).drop_nulls("layer_2_0")
-    assert sorted(frame.select("request_id", "position", polars.col("layer_2_0") // 256 % 256).collect().rows()) == expected
+    assert (
+        sorted(frame.select("request_id", "position", polars.col("layer_2_0") // 256 % 256).collect().rows())
+        == expected
+    )
     table = pyarrow.dataset.dataset(run.files()).to_table(filter=pyarrow.dataset.field("layer_2_0").is_valid())
     assert sorted((r["request_id"], r["position"], r["layer_2_0"] >> 8 & 255) for r in table.to_pylist()) == expected

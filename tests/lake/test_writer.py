@@ -31,7 +31,6 @@ def run(tmp_path):
     return routelake.Lake(tmp_path / "lake").create_run("run", SHAPE, buckets=2)
 
 
-
 def test_many_requests_share_a_few_files(run, tmp_path):
     with run.writer() as writer:
         for number in range(200):
@@ -150,13 +149,12 @@ def test_a_full_disk_under_the_lake_leaves_no_part_of_a_file(run, tmp_path, monk
     def no_space(_):
         raise OSError(28, "No space left on device")
 
-    with run.writer(spool_bytes=0) as writer:
-        with monkeypatch.context() as patch:
-            patch.setattr("os.fsync", no_space)
-            writer.append("a", tokens(6), rows(5))
-            with pytest.raises(StorageError, match="No space left on device"):
-                writer.flush()
-            assert files_in(tmp_path / "lake", "tokens") == []
+    with run.writer(spool_bytes=0) as writer, monkeypatch.context() as patch:
+        patch.setattr("os.fsync", no_space)
+        writer.append("a", tokens(6), rows(5))
+        with pytest.raises(StorageError, match="No space left on device"):
+            writer.flush()
+        assert files_in(tmp_path / "lake", "tokens") == []
     assert run.get("a").complete
 
 

@@ -22,7 +22,9 @@ def test_an_empty_lake_and_an_empty_run_have_empty_views(lake_url):
     for runs in (0, 1):
         with routelake.connect(lake_url) as connection:
             for view, columns in COLUMNS.items():
-                assert len(connection.sql(f"SELECT {columns} FROM {view}").fetchall()) == (runs if view == "runs" else 0)
+                assert len(connection.sql(f"SELECT {columns} FROM {view}").fetchall()) == (
+                    runs if view == "runs" else 0
+                )
         routelake.Lake(lake_url).create_run("run", SHAPE)
 
 
@@ -37,11 +39,17 @@ def test_runs_of_different_shapes_share_the_views(lake_url):
     expected = []
     for seed, (name, shape) in enumerate(shapes.items()):
         experts = put(routelake.Lake(lake_url).create_run(name, shape, model="m"), "a", 40, seed)
-        expected += [(name, row, shape.moe_layers[at], slot, expert) for (row, at, slot), expert in np.ndenumerate(experts)]
+        expected += [
+            (name, row, shape.moe_layers[at], slot, expert) for (row, at, slot), expert in np.ndenumerate(experts)
+        ]
     with routelake.connect(lake_url) as connection:
-        assert sorted(connection.sql("SELECT run, position, layer, slot, expert FROM routing").fetchall()) == sorted(expected)
+        assert sorted(connection.sql("SELECT run, position, layer, slot, expert FROM routing").fetchall()) == sorted(
+            expected
+        )
         from_tokens = connection.sql("SELECT run, layer, expert, count(*) FROM routing GROUP BY ALL ORDER BY ALL")
-        from_rollups = connection.sql("SELECT run, layer, expert, tokens FROM expert_load WHERE tokens > 0 ORDER BY ALL")
+        from_rollups = connection.sql(
+            "SELECT run, layer, expert, tokens FROM expert_load WHERE tokens > 0 ORDER BY ALL"
+        )
         assert from_rollups.fetchall() == from_tokens.fetchall()
         run = connection.sql(f"SELECT {COLUMNS['runs']} FROM runs WHERE run = 'full-byte'").fetchall()
         assert run == [("full-byte", "m", 5, 256, 8, 1, 40)]
@@ -59,18 +67,28 @@ def test_a_requests_facts_reach_the_views_and_only_rollup_labels_reach_the_load(
     ]
     cells = "SELECT labels, source, policy_version, phase, cached, sum(tokens) // 6 FROM expert_load GROUP BY ALL"
     assert sorted(cursor.sql(cells).fetchall(), key=lambda cell: cell[-1]) == [
-        ({"domain": "math"}, "engine", 6, *cell) for cell in [("prompt", False, 1), ("prompt", True, 3), ("response", False, 5)]
+        ({"domain": "math"}, "engine", 6, *cell)
+        for cell in [("prompt", False, 1), ("prompt", True, 3), ("response", False, 5)]
     ]
-    assert cursor.sql("SELECT policy_text, now() - captured_at < INTERVAL 1 HOUR FROM segments").fetchall() == [("6", True)]
+    assert cursor.sql("SELECT policy_text, now() - captured_at < INTERVAL 1 HOUR FROM segments").fetchall() == [
+        ("6", True)
+    ]
 
 
 def test_layer_balance_counts_idle_experts(tmp_path):
     experts = put(routelake.Lake(tmp_path).create_run("run", ModelShape(3, 64, 2)), "a", 20, step=1)
-    found = routelake.connect(tmp_path).sql("SELECT max_vio, cv, entropy, dead_experts FROM layer_balance ORDER BY layer")
+    found = routelake.connect(tmp_path).sql(
+        "SELECT max_vio, cv, entropy, dead_experts FROM layer_balance ORDER BY layer"
+    )
     for layer, metrics in enumerate(found.fetchall()):
         load = np.bincount(experts[:, layer].ravel(), minlength=64)
         share = load[load > 0] / load.sum()
-        expected = load.max() / load.mean() - 1, load.std() / load.mean(), -(share * np.log(share)).sum(), (load == 0).sum()
+        expected = (
+            load.max() / load.mean() - 1,
+            load.std() / load.mean(),
+            -(share * np.log(share)).sum(),
+            (load == 0).sum(),
+        )
         assert metrics == pytest.approx(expected)
     assert layer == 2
 

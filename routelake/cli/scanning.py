@@ -1,0 +1,30 @@
+"""What `coactivation` and `compare` share."""
+
+from typing import Annotated
+
+import typer
+
+from routelake.cli.answers import Format, answer
+from routelake.cli.spread import joined
+from routelake.lake.run import Run
+from routelake.query.connection import connect_snapshots
+from routelake.query.scans import Scan
+
+Layer = Annotated[int | None, typer.Option(help="This layer alone.")]
+FirstStep = Annotated[int | None, typer.Option(help="From this step on.")]
+LastStep = Annotated[int | None, typer.Option(help="Up to and including this step.")]
+Phase = Annotated[str | None, typer.Option(help="Only prompt or response tokens.")]
+OutputFormat = Annotated[Format, typer.Option("--format", help="How to write the result.")]
+
+
+def print_scan(scan: Scan, runs: list[Run], address: str | None, output_format: Format) -> None:
+    with connect_snapshots(list({run.name: run._snapshot() for run in runs}.values())) as connection:
+        if address is None:
+            result = scan.finish(connection, scan.count(connection))
+        else:
+            with joined(address):
+                from routelake.cluster.scans import spread_scan
+
+                result = spread_scan(scan, runs)
+        connection.register("result", result)
+        answer(connection, "FROM result", output_format)

@@ -1,0 +1,50 @@
+"""The heavy scans of sql/scans.sql and sql/compare.sql in two steps, so that the first can run on parts of a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from routelake.lake.errors import InputError
+from routelake.query import results
+from routelake.query.connection import _SCAN_FILTERS
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+
+@dataclass(frozen=True)
+class Scan:
+    macro: str
+    arguments: tuple[str, ...]
+    filters: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if unknown := sorted(set(self.filters) - set(_SCAN_FILTERS)):
+            raise InputError(f"there is no filter {unknown[0]!r}; there are {', '.join(_SCAN_FILTERS)}")
+
+    def count(self, connection: "DuckDBPyConnection") -> pa.Table:
+        import duckdb
+
+        filters = {name: value for name, value in self.filters.items() if value is not None}
+        marks = ["?"] * len(self.arguments) + [f"{name} := ?" for name in filters]
+        query = f"FROM internal.{self.macro}_counts({', '.join(marks)})"
+        try:
+            return connection.sql(query, params=[*self.arguments, *filters.values()]).to_arrow_table()
+        except duckdb.Error as error:
+            raise InputError(results.cause(error)) from error
+
+    def finish(self, connection: "DuckDBPyConnection", counts: pa.Table) -> pa.Table:
+        connection.register("counts", counts)
+        return connection.sql(f"FROM internal.{self.macro}_from('counts') ORDER BY ALL").to_arrow_table()
+
+
+def coactivation_scan(run: str, filters: Mapping[str, Any]) -> Scan:
+    return Scan("coactivation", (run,), filters)
+
+
+def comparison_scan(run_a: str, run_b: str, per: str, filters: Mapping[str, Any]) -> Scan:
+    if per not in ("layer", "position", "request"):
+        raise InputError(f"per must be 'layer', 'position' or 'request', not {per!r}")
+    return Scan("compare", ("request_id" if per == "request" else per, run_a, run_b), filters)
