@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import sys
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 import typer
@@ -42,7 +43,7 @@ def demo(
     lake: Annotated[str, typer.Argument(metavar="[LAKE]", help="A folder or s3://bucket/prefix.")] = "demo-lake",
     model: ModelName = MODEL,
 ) -> None:
-    """Sample from a real MoE, record its routing, and read it back by key and by SQL."""
+    """Sample from a real MoE, record its routing, replay it, and read it back by key and by SQL."""
     opened = Lake(lake)
     with connect(opened) as connection:  # each time the demo runs, it adds a step
         [(step,)] = connection.execute(
@@ -63,6 +64,9 @@ def demo(
     _heading(f"One request by key: run.get({request_ids[0]!r})")
     _show_request(run.get(request_ids[0]), tokenizer)
 
+    _heading("Replay: a trainer whose activations are rounded to bfloat16, against these rollouts")
+    _show_replay(network, run.get_many(request_ids[::2]))
+
     with connect(opened) as connection:
         _heading("Expert load, from SQL")
         print_heatmap(connection, RUN)
@@ -76,6 +80,7 @@ def demo(
         f"{command} runs {url}",
         f'{command} sql {url} "{_BY_DOMAIN}"',
         f'{command} sql {url} "FROM routing LIMIT 16"',
+        f"{command} audit {url} --run {RUN} --model {shlex.quote(model)} --dtype bfloat16 --limit 4",
         f"{command} record {url} --run mine --model {shlex.quote(model)} --prompts YOUR_PROMPTS.csv",
     ):
         print(visible(f"  {line}"))
@@ -102,6 +107,20 @@ def _show_request(routing: Routing, tokenizer: Any) -> None:
             if routing.valid[row]
         ],
     )
+
+
+def _show_replay(network: Any, routings: list[Routing]) -> None:
+    """Rounding gives a bfloat16 trainer's errors at the speed of float32, which most CPUs run many times faster."""
+    from routelake.cli.audit import show_audit
+    from routelake.train import collate
+
+    def rounded(module: Any, args: Any, output: Any) -> Any:
+        return output.bfloat16().to(output.dtype) if hasattr(output, "bfloat16") else output
+
+    with ExitStack() as stack:
+        for module in network.modules():
+            stack.enter_context(module.register_forward_hook(rounded))
+        show_audit(network, [collate(routings)], 1)
 
 
 def _own_command() -> str:

@@ -50,8 +50,7 @@ class Replay:
         device = batch.experts.device if device.type in ("cpu", "meta") else device  # the weights may be offloaded
         self._experts = batch.experts.flatten(0, 1).to(device, non_blocking=True)
         self._valid = batch.valid.reshape(-1, 1).to(device, non_blocking=True)
-        # Widened at once, because in a small batch every launch inside a layer shows in the step's time.
-        self._recorded = dict(zip(batch.layers, self._experts.long().unbind(1), strict=True))
+        self._columns = {layer: column for column, layer in enumerate(batch.layers)}
         self._native: dict[int, torch.Tensor] = {}  # by layer that took its routing
         self._altered: dict[int, torch.Tensor] = {}  # by layer, whether its ids changed on the way to the experts
         self._forcing: dict[int, Forcing] = {}  # by layer, from its router's call to its experts'
@@ -65,7 +64,7 @@ class Replay:
     def native_experts(self) -> torch.Tensor:
         """[B, S, L, K]: what each of the model's routers would have chosen, given the routing of the layers before."""
         self._check_taken()
-        native = [self._native[site.layer.number].to(self._experts) for site in self._sites]
+        native = [self._native[site.layer.number].to(self._experts.device) for site in self._sites]
         return torch.stack(native, 1).unflatten(0, self._batch.valid.shape)  # type: ignore[no-any-return, no-untyped-call]
 
     def report(self) -> ReplayReport:
@@ -73,7 +72,7 @@ class Replay:
         layers = [site.layer.number for site in self._sites]
         recorded = self._experts
         if tuple(layers) != self._batch.layers:
-            recorded = recorded[:, [self._batch.layers.index(layer) for layer in layers]]
+            recorded = recorded[:, [self._columns[layer] for layer in layers]]
         return compare(self.native_experts.flatten(0, 1), recorded, self._valid[:, 0], layers)
 
     @contextmanager
@@ -133,9 +132,9 @@ class Replay:
             self._loose |= any(signs)
         elif signs != self._bound[number]:
             raise InputError(f"layer {number} has a checkpoint of its own inside the model's: remove one of the two")
-        forcing = forcing_for(site.router, self._recorded[number], self._valid, self._batch.shape.num_experts)
-        self._forcing[number] = forcing
-        with forcing:
+        recorded = self._experts[:, self._columns[number]]
+        self._forcing[number] = forcing_for(site.router, recorded, self._valid, self._batch.shape.num_experts)
+        with self._forcing[number]:
             return forward(*args, **kwargs)
 
     def _dispatch(self, site: Site, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -153,7 +152,7 @@ class Replay:
             )
         untouched = ids is forcing.forced and not ids.is_inference() and ids._version == 0
         if not untouched:  # in a recomputation too, for checkpoints that match its operations with the first pass's
-            recorded = self._recorded[number].to(ids.device)
+            recorded = self._experts[:, self._columns[number]].to(ids.device)
             altered = ((ids.reshape(recorded.shape) != recorded) & self._valid.to(ids.device)).any()
         if not in_backward():
             self._native[number] = forcing.native

@@ -21,7 +21,7 @@ CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 _ROUTER_CLASS = re.compile("Router|Gate$|Gating$")
 _MASKED_FILL = (torch.masked_fill, torch.Tensor.masked_fill)
-_WATCHED = frozenset([torch.topk, torch.Tensor.topk, *_MASKED_FILL])
+_TOP_K = (torch.topk, torch.Tensor.topk)
 _MAX = (torch.max, torch.Tensor.max)
 
 
@@ -84,10 +84,10 @@ class Forcing(TorchFunctionMode):
     """Answers a router's choice of K among E with the recorded ids. All else, the gate weights too, stays its own."""
 
     def __init__(self, recorded: torch.Tensor, valid: torch.Tensor, num_experts: int) -> None:
-        """`recorded` is int64 [T, K], and `valid` [T, 1]."""
+        """`recorded` is [T, K] and `valid` [T, 1]."""
         super().__init__()
         self._recorded, self._valid, self._num_experts = recorded, valid, num_experts
-        self.native: torch.Tensor | None = None  # [T, K]
+        self.native: torch.Tensor | None = None  # [T, K], as narrow as `recorded`
         self.forced: torch.Tensor | None = None  # [T, K]
         self.num_rows: int | None = None  # how many tokens the router had
         self._unmasked: tuple[torch.Tensor, torch.Tensor] | None = None  # the last masked_fill's result, and its input
@@ -95,28 +95,29 @@ class Forcing(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **kwargs) if kwargs else func(*args)
-        if func not in _WATCHED:
-            return result
-        scores = args[0] if args else (kwargs or {})["input"]
-        if func in _MASKED_FILL:
-            self._unmasked = result, scores
-        # A group-limited router's other calls are over groups, or over the experts within each.
-        elif self._fits(scores) and result.indices.shape == self._recorded.shape:
-            self.native = result.indices
-            self._place(scores.device)
-            self.forced = torch.where(self._valid, self._recorded, self.native)
-            if self._unmasked and self._unmasked[0] is scores:  # an expert of a masked group keeps its true score
-                scores = self._unmasked[1].expand_as(scores)
-            return torch.return_types.topk((scores.gather(1, self.forced), self.forced))
+        kwargs = kwargs or {}
+        if func in _TOP_K:
+            call = dict(zip(("input", "k", "dim", "largest", "sorted"), args, strict=False)) | kwargs
+            scores = call.pop("input")
+            # A group-limited router's other calls are over groups, or over the experts within each.
+            if call["k"] == self._recorded.shape[1] and call.get("dim", -1) in (1, -1) and self._fits(scores):
+                native = torch.topk(scores.detach(), **call).indices
+                self._place(scores.device)
+                self.native = native.to(self._recorded.dtype)
+                self.forced = torch.where(self._valid, self._recorded, native)
+                if self._unmasked and self._unmasked[0] is scores:  # an expert of a masked group keeps its true score
+                    scores = self._unmasked[1]
+                return torch.return_types.topk((scores.gather(1, self.forced), self.forced))
+        result = func(*args, **kwargs)
+        if func in _MASKED_FILL and args and args[0].shape == result.shape:
+            self._unmasked = result, args[0]
         return result
 
     def _fits(self, scores: torch.Tensor) -> bool:
-        shape = scores.shape
-        if shape[1:] != (self._num_experts,):
+        if scores.dim() != 2 or scores.shape[1] != self._num_experts:
             return False
-        self.num_rows = shape[0]
-        return self.num_rows == self._recorded.shape[0]
+        self.num_rows = len(scores)
+        return self.num_rows == len(self._recorded)
 
     def _place(self, device: torch.device) -> None:
         if self._recorded.device != device:  # the model is spread over several devices
@@ -143,8 +144,8 @@ class SparseMixerForcing(Forcing):
         if func in _MASKED_FILL and self._num_masks < top_k and self._fits(args[0]):
             self._place(args[0].device)
             if not self._num_masks:
-                self.native = args[0].detach().topk(top_k).indices
-            recorded = self._recorded[:, self._num_masks, None]
+                self.native = args[0].detach().topk(top_k).indices.to(self._recorded.dtype)
+            recorded = self._recorded[:, self._num_masks, None].long()
             args = (args[0], args[1].scatter(1, recorded, args[1].gather(1, recorded) & ~self._valid), *args[2:])
             self._num_masks += 1
         result = func(*args, **kwargs)
