@@ -84,7 +84,9 @@ class Choice:
 def member(owner: Any, *path: str) -> Any:
     """A nested key or attribute, or None."""
     for name in path:
-        owner = owner.get(name) if isinstance(owner, dict | Mapping) else getattr(owner, name, None)
+        if owner is None:
+            break
+        owner = owner.get(name) if type(owner) is dict or isinstance(owner, Mapping) else getattr(owner, name, None)
     return owner
 
 

@@ -238,7 +238,7 @@ def _from_json(run: Run, item: Item, options: Options, line: int, value: Mapping
         and not {"choices", "meta_info", "outputs"} & set(value)
     ):
         reply, prompts = first_of(member(inner, "body"), inner), value.get("prompt_token_ids")
-        own = {each.name: value[each.name] for each in fields(Tags) if value.get(each.name) is not None}
+        own = {each.name: _whole(value[each.name]) for each in fields(Tags) if value.get(each.name) is not None}
         if (request_id := first_of(own.get("request_id"), value.get("custom_id"))) is not None:
             own["request_id"] = checks.label("request_id", request_id)
         if "labels" in own:
@@ -246,3 +246,8 @@ def _from_json(run: Run, item: Item, options: Options, line: int, value: Mapping
         tags = replace(tags, **own)
     choices = with_prompts(read_choices(reply, run.shape, options.engine), prompts)
     return _Record(item, line, prepare_all(run, choices, tags, options.id_prefix), tags.request_id is not None)
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes 3.0 for the integers of a column with gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

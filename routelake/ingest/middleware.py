@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Awaitable, Callable, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 from routelake.ingest.choice import STREAMED, member
@@ -17,6 +18,7 @@ from routelake.ingest.turn import Tags
 from routelake.lake import checks
 from routelake.lake.errors import InputError, RouteLakeError
 from routelake.lake.run import Run
+from routelake.models.config import read_shape
 
 Message = MutableMapping[str, Any]
 Scope = MutableMapping[str, Any]
@@ -30,6 +32,7 @@ DEFAULT_TIMEOUT = 30.0
 _ROUTES = ("/chat/completions", "/v1/completions", "/generate")
 _MAX_REQUEST_BYTES = 16 << 20  # a million token ids; a larger request holds images
 _WARNING_SECONDS = 10.0
+_LENGTH_HEADERS = (b"content-length", b"transfer-encoding")
 
 
 def is_generation(scope: Scope) -> bool:
@@ -128,7 +131,10 @@ class RoutingMiddleware:
         lake, name, model = (setting(name, checks.text, None) for name in ("lake", "run", "model"))
         if not lake or not name:
             raise InputError("set ROUTELAKE_LAKE to a folder or URL, and ROUTELAKE_RUN to the run's name")
-        model = model or (served_model if isinstance(served_model, str) else None)
+        if not model and isinstance(served_model, str):
+            with suppress(RouteLakeError):  # a run that exists can do without a config that we cannot read
+                read_shape(served_model)
+                model = served_model
         return Sink(open_run(lake, name, model, "set ROUTELAKE_MODEL"), **options)
 
     def _warn(self, kind: str, message: str) -> None:
@@ -212,9 +218,6 @@ class _Exchange:
         line = re.sub("[^ -~]", lambda found: found[0].encode("unicode_escape").decode(), cause)[:1000].strip()
         self._owner._warn(type(error).__name__, line)
         return {**start, "headers": [*start.get("headers", ()), (ERROR_HEADER, line.encode())]}
-
-
-_LENGTH_HEADERS = (b"content-length", b"transfer-encoding")
 
 
 def _number(name: str, text: str) -> float:

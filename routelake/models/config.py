@@ -9,7 +9,7 @@ from typing import Any
 from routelake.lake.errors import InputError, needs_extra
 from routelake.lake.shape import ModelShape, whole_number
 
-EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _TOP_KS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 _DENSE_PREFIXES = ("first_k_dense_replace", "num_dense_layers", "num_dense_blocks", "dense_mlp_idx")
@@ -63,7 +63,7 @@ def _shape(config: Any) -> ModelShape:
             config = config[name]
     if config.get("is_encoder_decoder"):
         raise InputError("it is an encoder-decoder")
-    num_experts, top_k = _number(config, *EXPERT_COUNTS), _number(config, *_TOP_KS)
+    num_experts, top_k = _number(config, *_EXPERT_COUNTS), _number(config, *_TOP_KS)
     if not num_experts or not top_k or config.get("enable_moe_block") is False:
         raise InputError("it gives no number of experts and top-k, so the model is dense or names them in a new way")
     # A LongCat layer has two attentions and one router, and its num_hidden_layers counts the attentions.

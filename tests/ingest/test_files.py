@@ -84,11 +84,11 @@ def test_bad_records_are_reported_by_line_and_the_good_ones_stored(run, cli, tmp
     rows = [good[0], good[1][:-200], "", "oops", '{"id":', good[1], no_routing, '{"a":' * 100_000, '{"b": 1}', good[2]]
     result = ingest(cli, tmp_path, "\r\n".join(rows))
     assert (result.status, run.request_ids()) == (1, list(SAMPLES))
-    reported = dict(line.split("in.jsonl:")[1].split(": ", 1) for line in result.err.splitlines() if "jsonl:" in line)
+    reported = dict(line.split("in.jsonl:")[1].split(": ", 1) for line in result.err.splitlines()[:6])
     assert list(reported) == ["2", "4", "5", "7", "8", "9"]
     assert "cut short" in reported["2"] and "'oops'" in reported["4"]
     assert "--enable-return-routed-experts" in reported["7"] and "its keys are b" in reported["9"]
-    assert result.err.endswith("routelake: 6 of the records failed\n")
+    assert result.err.splitlines()[-1].startswith("routelake: 6 of the records failed, the first being ")
 
 
 @pytest.mark.parametrize("array", [False, True])
@@ -135,7 +135,7 @@ def test_records_may_bring_their_own_ids_and_tags(lake, cli, tmp_path):
     content = lines(
         [
             {"request_id": "t", "final": False, "labels": {"level": 3}, "reply": real("chat_plain")},
-            {"request_id": "t", "step": 9, "reply": resent},
+            {"request_id": "t", "step": 9.0, "reply": resent},
             {"custom_id": "b", "response": {"status_code": 200, "body": real("completions_plain")}, "error": None},
         ]
     )
@@ -152,6 +152,8 @@ def test_a_history_resent_under_new_weights_is_a_repeat_the_second_time(run, cli
     content = lines({"request_id": "t", "reply": sample.sglang()} for sample in (first, second))
     assert ingest(cli, tmp_path, content).status == 0
     np.testing.assert_array_equal(run.get("t").experts[:-1], np.concatenate([first.experts, second.experts[8:]]))
+    assert "2 were there already" in ingest(cli, tmp_path, content).out
+    run.compact()
     assert "2 were there already" in ingest(cli, tmp_path, content).out
 
 
