@@ -65,7 +65,7 @@ class EngineTap:
 
     def _prepare(self, original: Method, requests_in_batch: list[Any], *args: Any, **kwargs: Any) -> None:
         page_size, tables = self._cache.page_size, self._cache.allocator.block_table
-        self._next_slots = slots = []
+        slots: list[int] = []
         for scheduled in () if self._warming_up else requests_in_batch:
             state = scheduled.state
             position, blocks = state.position_offset, tables[state.request_id]
@@ -76,6 +76,7 @@ class EngineTap:
                 first, size = blocks[block] * page_size + offset, min(page_size - offset, stop - position)
                 slots += range(first, first + size)
                 position += size
+        self._next_slots = slots
         original(requests_in_batch, *args, **kwargs)
 
     def _compute(self, original: Method, model: Any, batch: dict[str, Any]) -> None:
@@ -87,7 +88,7 @@ class EngineTap:
             if (version := self._shared.policy_version) != self._policy_version:
                 self.recorder.set_policy_version(version)
                 self._policy_version = version
-            self._kv_slots[:size].copy_(table.uploader.share(slots), non_blocking=True)
+            self._kv_slots[:size].copy_(table.uploader.vector(slots), non_blocking=True)
         original(model, batch)
         if not self._checked and not self._warming_up:
             self._checked = True

@@ -84,6 +84,9 @@ class Forward:
             self.cancel()
 
     def _write(self, tokens: StepTokens) -> None:
+        if self._group is None and (in_order := self._in_order()):
+            self._scatter(in_order, 0)
+            return
         untrusted = self._untrusted()
         handed = {layer: ids for layer, ids, _ in self._handed if layer not in untrusted}
         pending: dict[int, torch.Tensor] = {}
@@ -100,6 +103,24 @@ class Forward:
             self._scatter(list(pending.values()), 0)
         else:
             self._scatter(self._gather(list(pending.values()), len(tokens.kv_slots)), 0)
+
+    def _in_order(self) -> list[torch.Tensor] | None:
+        """Every layer's ids, if all is as usual. It takes less time than finding out what is not."""
+        if not self._handed or self._extra_columns:
+            return None
+        layers, tensors, versions = zip(*self._handed, strict=True)
+        if layers != self._shape.moe_layers or not all(isinstance(ids, torch.Tensor) for ids in tensors):
+            return None
+        kinds = {(ids.shape, ids.dtype, ids.device) for ids in tensors}
+        usual = (
+            kinds == {((self._num_rows, self._shape.top_k), tensors[0].dtype, self._device)}
+            and tensors[0].dtype in _INTEGERS
+            and len({ids.data_ptr() for ids in tensors}) == len(tensors)
+            and all(
+                version == ids._version for ids, version in zip(tensors, versions, strict=True) if version is not None
+            )
+        )
+        return list(tensors) if usual else None
 
     def _untrusted(self) -> set[int]:
         times = Counter(layer for layer, _, _ in self._handed)

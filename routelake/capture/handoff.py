@@ -1,7 +1,6 @@
 """The stepping thread's side of a finish: plan the gather, launch it, and leave the rest to the worker."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import pairwise
 from operator import index
 from typing import Any, Literal
@@ -11,7 +10,7 @@ import torch
 
 from routelake.capture.request import Request
 from routelake.capture.staging import Staging
-from routelake.capture.table import Table
+from routelake.capture.table import Table, as_list
 from routelake.capture.worker import Batch, Item, Worker
 from routelake.kernels.finish import SPAN_FIELDS
 from routelake.lake.errors import InputError, StorageError
@@ -29,18 +28,23 @@ class Handoff:
         self._items: list[Item] = []
         self._spans: list[int] = [0] * SPAN_FIELDS  # an empty span, which compiles the kernel before serving
         self._blocks: list[int] = []
+        self._gather_from: torch.Tensor | None = None
         self._launch()
 
     def submit(
         self, requests: Iterable[Request], action: Literal["store", "hold", "drop", "skip"], reason: str | None = None
     ) -> None:
+        epoch, released = self._table.epoch, False
         for request in requests:
+            released = True
             try:
                 self._add(request, action, reason)
             except (TypeError, ValueError) as error:
                 problem = InputError(f"request {request.request_id!r} is malformed: {error}")
                 self._worker.lose(request.request_id, 0, problem)
         self._send()
+        if released and self._table.epoch == epoch:  # their blocks are free now, and no launch has begun a new epoch
+            self._table.begin_epoch()
 
     def forget(self) -> None:
         self._saved.clear()
@@ -56,37 +60,39 @@ class Handoff:
             # In the middle of a prefill these rows have produced no token, and the recomputed ones will.
             if stop < max(num_tokens - 1, request.prompt_tokens or 0) or stop <= first:
                 return
-            item = Item(action, request, (), None, None, None)
+            item = Item(action, request, 0, (), None, None, None)
         else:
             stop = min(stop, num_tokens - 1) if action == "store" else 0
             labels = None if request.labels is None else dict(request.labels)
-            token_ids, logprobs = _copy(request.token_ids), _copy(request.logprobs)
-            item = Item(action, request, token_ids, logprobs, labels, reason or request.finish_reason)
+            # Even a shallow copy of a long list touches every number in it, and would be most of a finish's time.
+            token_ids = request.token_ids if type(request.token_ids) is list else _copy(request.token_ids)
+            logprobs = None if request.logprobs is None else _copy(request.logprobs)
+            item = Item(action, request, num_tokens, token_ids, logprobs, labels, reason or request.finish_reason)
             held = self._saved.pop(request.request_id, None)
             if self._tokens_put - self._worker.tokens_done > MAX_BACKLOG_TOKENS and not self._wait:
                 error = StorageError(f"the recorder is over {MAX_BACKLOG_TOKENS} tokens ahead of its writer")
                 self._worker.lose(request.request_id, max(num_tokens - 1 - start, 0), error)
                 if held is not None:  # so that the worker lets go of its rows
-                    self._items.append(Item("skip", replace(request, token_ids=()), (), None, None, None))
+                    self._items.append(Item("skip", request, 0, (), None, None, None))
                 return
         stop = min(stop, len(request.blocks) * self._table.page_size)
         if first < stop:
             self._plan(item, first, stop)
             if action == "hold":
                 self._saved[request.request_id] = stop
-        self._tokens_put += len(item.token_ids)
+        self._tokens_put += item.num_tokens
         self._items.append(item)
 
     def _plan(self, item: Item, first: int, stop: int) -> None:
         request, layout, page_size = item.request, self._table.layout, self._table.page_size
-        blocks = request.blocks[first // page_size : (stop - 1) // page_size + 1]
-        blocks = blocks.tolist() if isinstance(blocks, np.ndarray | torch.Tensor) else blocks
+        blocks = as_list(request.blocks[first // page_size : (stop - 1) // page_size + 1])
         index(sum(blocks))  # refuses what is not an integer now, before it can spoil the other requests' launch
         # The rollup counts cached, prompt and response tokens apart.
         edges = {index(request.cached_tokens), index(request.prompt_tokens or 0)}
         item.cuts = cuts = [first, *sorted(edge for edge in edges if first < edge < stop), stop]
         num_rows = stop - first
         item.num_words = layout.num_columns * num_rows + layout.count_words * (len(cuts) - 1)
+        item.first_epochs = self._table.first_epochs(self._table.blocks, blocks)
         item.offset = offset = self._reserve(item.num_words)
         if offset is not None:
             blocks_at, counts_at = len(self._blocks) - first // page_size, offset + layout.num_columns * num_rows
@@ -102,6 +108,7 @@ class Handoff:
             self._worker.drain()
             if num_words > self._staging.size:
                 self._staging = Staging(num_words, self._table.device)
+                self._gather_from = None
             offset = self._staging.reserve(num_words)
         return offset
 
@@ -110,24 +117,27 @@ class Handoff:
             written = self._launch() if self._spans else None
             self._worker.put(Batch(self._items, self._staging, self._staging.reserved, written))
             self._items = []
+            if 4 * (self._staging.reserved - self._staging.released) > self._staging.size:
+                self._worker.hurry.set()
 
     def _launch(self) -> torch.Event | None:
         table, spans, blocks = self._table, self._spans, self._blocks
         self._spans, self._blocks = [], []
         for at in range(0, len(spans), SPAN_FIELDS):
             spans[at] += len(spans)
-        plan = table.uploader.share(spans + blocks).to(table.device, non_blocking=True)
-        num_spans = len(spans) // SPAN_FIELDS
-        table.kernels.gather_spans(table.layout, table.rows, table.page_size, plan, num_spans, self._staging.words)
+        if self._gather_from is not table.rows:
+            self._gather_from = rows = table.rows
+            self._gather = table.kernels.span_gatherer(
+                table.layout, rows, table.page_size, table.control, self._staging.words
+            )
+        table.epoch += 1
+        self._gather(*table.uploader.share(spans + blocks), len(spans) // SPAN_FIELDS, table.epoch)
         if table.device.type != "cuda":
             return None
         written = torch.Event(table.device)
-        written.record(torch.accelerator.current_stream(table.device))
+        written.record(torch.accelerator.current_stream(table.device.index))
         return written
 
 
 def _copy(values: Any) -> Any:
-    """Converting a list to an array takes several times longer than copying it, so that is left to the worker."""
-    if values is None:
-        return None
     return values[:] if isinstance(values, list | tuple) else np.asarray(values).copy()

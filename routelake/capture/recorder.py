@@ -78,7 +78,9 @@ class Recorder:
         if writer is not None:
             with torch.inference_mode(False):
                 self._table = Table(layout, num_blocks, page_size, num_host_blocks, self._device)
-                self._worker = Worker(writer, RowChecker(layout, page_size, shape.moe_layers), self._device)
+                self._worker = Worker(
+                    writer, RowChecker(layout, page_size, shape.moe_layers, self._table.versions), self._device
+                )
                 self._handoff = Handoff(self._table, self._worker, staging_bytes, when_full == "wait")
             self._synchronize()  # the engine may step on another stream than this one
         self._forward = Forward(shape, self._table, self._device, per_layer, extra_columns, token_group)
@@ -134,25 +136,28 @@ class Recorder:
 
     def set_policy_version(self, version: int | None) -> None:
         """Rows computed from now on carry this version. Rows already in the table keep theirs."""
-        self._set_control(1, -1 if version is None else whole_number("the policy version", version))
+        number = -1 if version is None else whole_number("the policy version", version)
+        self._check_not_capturing()
+        if self._table is not None:
+            self._table.set_version(number)
 
     def allocate(self, blocks: Blocks) -> None:
         """These blocks were taken from the free pool: forget their rows. Prefix-cache hits are not allocations."""
-        if self._table is not None and len(blocks):
-            self._table.clear(blocks)
+        if self._table is not None:
+            self._table.allocate(blocks)
 
     def copy_blocks(self, sources: Blocks, targets: Blocks) -> None:
         """The engine copied these blocks' KV, in this order, as for a copy-on-write fork."""
         if self._table is not None:
-            self._table.copy(self._table.rows, sources, self._table.rows, targets)
+            self._table.copy(self._table.blocks, sources, self._table.blocks, targets)
 
     def swap_out(self, blocks: Blocks, host_blocks: Blocks) -> None:
         if self._table is not None:
-            self._table.copy(self._table.rows, blocks, self._table.host_rows, host_blocks)
+            self._table.copy(self._table.blocks, blocks, self._table.host_blocks, host_blocks)
 
     def swap_in(self, host_blocks: Blocks, blocks: Blocks) -> None:
         if self._table is not None:
-            self._table.copy(self._table.host_rows, host_blocks, self._table.rows, blocks)
+            self._table.copy(self._table.host_blocks, host_blocks, self._table.blocks, blocks)
 
     def preempt(self, requests: Iterable[Request]) -> None:
         """These requests will be recomputed. The rows that produced their tokens are kept until they end."""
@@ -172,15 +177,17 @@ class Recorder:
     def clear_requests(self) -> None:
         """Forget every row of every unfinished request, and of the prefix cache. Finished requests are unaffected."""
         if self._table is not None and self._handoff is not None:
-            self._table.clear_all()
+            self._table.clear()
             self._handoff.forget()
 
     def suspend(self) -> None:
         """Stop recording, under captured graphs too. Requests that end before `resume` are not stored."""
+        self._check_not_capturing()
         self._suspended = True
         self._set_mode()
 
     def resume(self) -> None:
+        self._check_not_capturing()
         self._suspended = False
         self._set_mode()
 
@@ -211,13 +218,12 @@ class Recorder:
         self.close()
 
     def _set_mode(self) -> None:
-        self._set_control(0, IGNORE if self._num_dummy_runs else SUSPEND if self._suspended else RECORD)
+        if self._table is not None:
+            self._table.control[0].fill_(IGNORE if self._num_dummy_runs else SUSPEND if self._suspended else RECORD)
 
-    def _set_control(self, index: int, value: int) -> None:
+    def _check_not_capturing(self) -> None:
         if self._is_capturing():
             raise InputError("suspend, resume and set_policy_version cannot be captured: call them between replays")
-        if self._table is not None:
-            self._table.control[index].fill_(value)
 
     def _is_capturing(self) -> bool:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()

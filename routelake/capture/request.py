@@ -14,9 +14,10 @@ from routelake.lake.shape import whole_number
 class Request:
     """A request as its engine sees it, just before its KV blocks are freed. Everything here is on the host.
 
-    `token_ids` is the whole sequence so far, without rejected or unverified draft tokens. `blocks` is its block
-    table, from position 0. `computed_tokens` says how many tokens have been through the model, and defaults to all
-    but the last. The other fields go to `Writer.append`.
+    `token_ids` is the whole sequence so far, without rejected or unverified draft tokens. If it is a list it is
+    read later, not copied: it may grow, but what it holds must not change. `blocks` is the block table, from
+    position 0. `computed_tokens` says how many tokens have been through the model, and defaults to all but the last.
+    The other fields go to `Writer.append`.
     """
 
     request_id: str

@@ -1,7 +1,9 @@
 """Decide which gathered rows can be trusted, and join a request's pieces. This runs on the worker's thread."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ class Piece:
 
     cuts: Sequence[int]
     words: NDArray[np.int64] | None  # as the finish kernel left them: [C, rows], then each span's counts
+    first_epochs: Sequence[int]  # of each of its blocks; older rows are a former owner's
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,7 @@ class RowChecker:
     layout: Layout
     page_size: int
     layer_numbers: Sequence[int]
+    versions: Sequence[tuple[int, int]]  # (first epoch, policy version)
 
     def join(self, pieces: Sequence[Piece], token_ids: NDArray[np.int64], start: int) -> Rows:
         """The rows of positions `start` to N - 2. Those that no piece covers are missing."""
@@ -61,7 +65,9 @@ class RowChecker:
             columns = piece.words[:num_words].reshape(layout.num_columns, -1)[:, first - base : last - base]
             span_counts = piece.words[num_words:].view(np.int32).reshape(len(piece.cuts) - 1, -1)
             span_counts = span_counts[:, : layout.num_layers * layout.num_experts]
-            good = self._check_tags(columns[-2], token_ids[first:last], first, reasons)
+            blocks = np.arange(first, last) // self.page_size - base // self.page_size
+            tags = np.where(columns[-1] >= np.array(piece.first_epochs)[blocks], columns[-2], 0)
+            good = self._check_tags(tags, token_ids[first:last], first, reasons)
             if span_counts.sum() != (end - base) * layout.num_layers * layout.top_k:
                 good &= self._check_ids(columns[:-2], good, reasons)
             elif (first, last) == (base, end) and good.all():
@@ -70,7 +76,7 @@ class RowChecker:
 
             here = slice(first - start, last - start)
             valid[here] = good
-            versions[here] = np.where(good, columns[-1], -1)
+            versions[here] = np.where(good, self._versions(columns[-1]), -1)
             if (first, last) == (start, stop):
                 words = columns[:-2]
             else:
@@ -82,6 +88,11 @@ class RowChecker:
             words = np.broadcast_to(np.zeros(stop - start, np.int64), (layout.tag_column, stop - start))
         reason = "; ".join(dict.fromkeys(reasons)) or None
         return Rows(PackedRows(words, valid, counts), _simplest(versions), reason, num_dropped)
+
+    def _versions(self, epochs: NDArray[np.int64]) -> NDArray[np.int64]:
+        oldest = bisect_right(self.versions, epochs.min(), key=itemgetter(0)) - 1
+        firsts, versions = np.array(self.versions[oldest:], np.int64).T
+        return np.asarray(versions[np.searchsorted(firsts, epochs, "right") - 1])
 
     def _check_tags(
         self, tags: NDArray[np.int64], token_ids: NDArray[np.int64], first: int, reasons: list[str]

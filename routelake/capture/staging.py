@@ -1,6 +1,7 @@
 """Memory between the host and the device, allocated once. Nothing here makes the stepping thread wait."""
 
 import ctypes
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 # Pinned memory, in 64-bit words: 1 MiB for numbers on their way to the device, and 15 MiB for rows on their way back.
 UPLOAD_WORDS = 2**17
 DOWNLOAD_WORDS = 15 * 2**17
+
+# A kernel reads a short vector straight from pinned memory. A longer one is worth a copy to the device first.
+_MAX_SHARED_WORDS = 4096
 
 _CAPTURE_MODE_RELAXED = 2
 
@@ -23,25 +27,34 @@ class Uploader:
         self._on_gpu = device.type == "cuda"
         if self._on_gpu:
             self._pinned = torch.empty(UPLOAD_WORDS, dtype=torch.int64, pin_memory=True)
-            self._array = self._pinned.numpy()
+            self._buffer = self._pinned.numpy().data
             self._half_words = UPLOAD_WORDS // 2
             self._last_read: list[Any] = [torch.Event(device), torch.Event(device)]
             self._half = self._used = 0
 
-    def share(self, values: Sequence[int] | NDArray[Any]) -> torch.Tensor:
-        """`values` as an int64 tensor that the next launch on the current stream may read."""
+    def share(self, values: Sequence[int]) -> tuple[torch.Tensor, int]:
+        """An int64 tensor that the next launch on the current stream may read, and where `values` begin in it."""
         size = len(values)
         if not self._on_gpu:
-            return torch.from_numpy(np.array(values, np.int64))
-        if self._used + size > self._half_words:
-            if size > self._half_words or not self._last_read[1 - self._half].query():
-                return torch.from_numpy(np.array(values, np.int64)).pin_memory().to(self._device, non_blocking=True)
-            self._last_read[self._half].record(torch.cuda.current_stream(self._device))
-            self._half, self._used = 1 - self._half, 0
+            return torch.from_numpy(np.array(values, np.int64)), 0
+        if size > _MAX_SHARED_WORDS or (self._used + size > self._half_words and not self._turn(size)):
+            return torch.from_numpy(np.array(values, np.int64)).pin_memory().to(self._device, non_blocking=True), 0
         first = self._half * self._half_words + self._used
         self._used += size
-        self._array[first : first + size] = values
-        return self._pinned[first : first + size]
+        struct.pack_into(f"{size}q", self._buffer, 8 * first, *values)
+        return self._pinned, first
+
+    def vector(self, values: Sequence[int]) -> torch.Tensor:
+        tensor, first = self.share(values)
+        return tensor[first : first + len(values)]
+
+    def _turn(self, size: int) -> bool:
+        """Move on to the other half, unless the device may still read it."""
+        if size > self._half_words or not self._last_read[1 - self._half].query():
+            return False
+        self._last_read[self._half].record(torch.cuda.current_stream(self._device))
+        self._half, self._used = 1 - self._half, 0
+        return True
 
 
 class Staging:

@@ -1,9 +1,9 @@
 """The device table of rows by KV slot, and the moves that mirror an engine's KV blocks."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -27,42 +27,83 @@ def kernels_for(device: torch.device) -> kernels.Kernels:
     return kernels.TRITON
 
 
+class Pool:
+    """Blocks of rows, and for each block the first epoch whose rows belong to its present owner."""
+
+    def __init__(self, rows: torch.Tensor) -> None:
+        self.rows = rows
+        self.first_epochs: dict[int, int] = {}
+
+
 class Table:
+    """Every row carries the epoch in which it was written.
+
+    A new epoch begins, in stream order, whenever blocks may be given up or the policy version changes. So allocating
+    a block needs no launch: it only notes on the host that the block's rows from earlier epochs are stale.
+    """
+
     def __init__(
         self, layout: Layout, num_blocks: int, page_size: int, num_host_blocks: int, device: torch.device
     ) -> None:
         self.layout, self.page_size, self.device = layout, page_size, device
         self.kernels = kernels_for(device)
-        self.rows = layout.new_table(num_blocks * page_size, device)
-        self.host_rows = layout.new_table(num_host_blocks * page_size, "cpu", pinned=device.type == "cuda")
+        self.blocks = Pool(layout.new_table(num_blocks * page_size, device))
+        self.host_blocks = Pool(layout.new_table(num_host_blocks * page_size, "cpu", pinned=device.type == "cuda"))
         self.control = new_control(device)
         self.uploader = Uploader(device)
-        self.clear([-1])  # touches nothing, but compiles the kernels before the engine is serving
-        self.copy(self.rows, [-1], self.host_rows if num_host_blocks else self.rows, [-2])
+        self.epoch = self._cleared_at = 0
+        self.versions = [(0, -1)]  # (first epoch, policy version); the worker reads it, and it only grows
+        # This touches nothing, but compiles the kernel before the engine is serving.
+        self.kernels.copy_blocks(device, self.rows, self.rows, page_size, self.uploader.vector([-1, -1]))
 
-    def clear(self, blocks: Blocks) -> None:
-        self.kernels.clear_blocks(self.device, self.rows, self.page_size, self.uploader.share(blocks))
+    @property
+    def rows(self) -> torch.Tensor:
+        return self.blocks.rows
 
-    def clear_all(self) -> None:
-        self.rows[:, self.layout.tag_column].zero_()
-        if len(self.host_rows):  # through the stream, behind any swap that is still queued
-            blocks = self.uploader.share(np.arange(len(self.host_rows) // self.page_size))
-            self.kernels.clear_blocks(self.device, self.host_rows, self.page_size, blocks)
+    def begin_epoch(self) -> None:
+        self.epoch += 1
+        self.control[1].fill_(self.epoch)
 
-    def copy(self, source: torch.Tensor, sources: Blocks, target: torch.Tensor, targets: Blocks) -> None:
+    def set_version(self, version: int) -> None:
+        if version != self.versions[-1][1]:
+            self.begin_epoch()
+            self.versions.append((self.epoch, version))
+
+    def allocate(self, blocks: Blocks) -> None:
+        first_epochs, epoch = self.blocks.first_epochs, self.epoch
+        for block in as_list(blocks):
+            first_epochs[block] = epoch
+
+    def first_epochs(self, pool: Pool, blocks: Sequence[int]) -> list[int]:
+        return list(map(pool.first_epochs.get, blocks, repeat(self._cleared_at)))
+
+    def clear(self) -> None:
+        self.begin_epoch()
+        self._cleared_at = self.epoch
+        self.blocks.first_epochs.clear()
+        self.host_blocks.first_epochs.clear()
+
+    def copy(self, source: Pool, source_blocks: Blocks, target: Pool, target_blocks: Blocks) -> None:
+        sources, targets = as_list(source_blocks), as_list(target_blocks)
         if len(sources) != len(targets):
             raise InputError(f"{len(sources)} source blocks were given for {len(targets)} targets")
         written = set(targets)
         if len(sources) > 1 and (len(written) < len(targets) or (source is target and written & set(sources))):
             for read, write in zip(sources, targets, strict=True):  # they depend on each other, so go in order
                 self.copy(source, [read], target, [write])
-        else:
-            pairs = self.uploader.share([*sources, *targets])
-            self.kernels.copy_blocks(self.device, source, target, self.page_size, pairs)
+        elif sources:
+            pairs = self.uploader.vector([*sources, *targets])
+            self.kernels.copy_blocks(self.device, source.rows, target.rows, self.page_size, pairs)
+            target.first_epochs.update(zip(targets, self.first_epochs(source, sources), strict=True))
+            self.begin_epoch()  # the source blocks may be free now
 
     def grow(self, num_blocks: int) -> None:
         """Only for an engine that captures no CUDA graph of a step: such a graph keeps the old address."""
         with torch.inference_mode(False):
             rows = self.layout.new_table(num_blocks * self.page_size, self.device)
             rows[: len(self.rows)] = self.rows
-        self.rows = rows
+        self.blocks.rows = rows
+
+
+def as_list(blocks: Any) -> Any:
+    return blocks if type(blocks) is list else blocks.tolist() if hasattr(blocks, "tolist") else list(blocks)

@@ -1,8 +1,8 @@
 """The background thread that takes gathered rows off the device and appends them to the writer."""
 
 import logging
-import queue
 import threading
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,7 +13,7 @@ import torch
 from routelake.capture.request import Counters, Request
 from routelake.capture.rows import ABORTED, Piece, RowChecker
 from routelake.capture.staging import Downloader, Staging
-from routelake.lake.errors import InputError, StorageError
+from routelake.lake.errors import InputError
 
 if TYPE_CHECKING:
     from routelake.lake.writer import Writer
@@ -22,22 +22,25 @@ logger = logging.getLogger("routelake.capture")
 
 # Preempted requests' rows wait in host memory until the request ends. Beyond this they are dropped.
 MAX_HELD_BYTES = 2**30
-_RETRY_SECONDS = 1.0
+# Waking the worker would cost the stepping thread a system call, and then the GIL just as it launches its next step.
+_POLL_SECONDS = 0.05
 
 
 @dataclass(slots=True)
 class Item:
-    """One request's part in a hand-off. What the engine could change later has been copied."""
+    """One request's part in a hand-off."""
 
     action: Literal["store", "hold", "drop", "skip"]
     request: Request
-    token_ids: Any
+    num_tokens: int
+    token_ids: Any  # the engine's own list, which may have grown since, or our copy of its array
     logprobs: Any
     labels: Any
     finish_reason: str | None
     cuts: Sequence[int] = ()  # the spans that were to be gathered
     offset: int | None = None  # their region of the staging, unless there was no room
     num_words: int = 0
+    first_epochs: Sequence[int] = ()
 
 
 @dataclass(slots=True)
@@ -60,9 +63,9 @@ class Worker:
         self._error: Exception | None = None
         self._reasons_logged: set[str] = set()
         self._lock = threading.Lock()
-        self._impatient = threading.Event()
-        self._queue: queue.SimpleQueue[Batch | threading.Event | Literal["forget", "stop"]] = queue.SimpleQueue()
-        self.put = self._queue.put
+        self.hurry = threading.Event()  # look now, and not only at the next poll
+        self._queue: deque[Batch | threading.Event | Literal["forget", "stop"]] = deque()
+        self.put = self._queue.append
         self._thread = threading.Thread(target=self._run, name="routelake-capture", daemon=True)
         self._thread.start()
 
@@ -70,14 +73,13 @@ class Worker:
         """Wait until all that was put has been handed to the writer."""
         if self._thread.is_alive():
             done = threading.Event()
-            self._impatient.set()
             self.put(done)
+            self.hurry.set()
             done.wait()
-            self._impatient.clear()
 
     def stop(self) -> None:
-        self._impatient.set()
         self.put("stop")
+        self.hurry.set()
         self._thread.join()
 
     def raise_error(self) -> None:
@@ -100,7 +102,7 @@ class Worker:
 
     def _run(self) -> None:
         self._downloader.adopt_thread()
-        while (job := self._queue.get()) != "stop":
+        while (job := self._next()) != "stop":
             if isinstance(job, Batch):
                 self._take(job)
             elif isinstance(job, threading.Event):
@@ -109,13 +111,19 @@ class Worker:
                 self._held, self._held_bytes = {}, 0
             del job  # or its rows would stay in memory while the queue is empty
 
+    def _next(self) -> Batch | threading.Event | str:
+        while not self._queue:
+            self.hurry.wait(_POLL_SECONDS)
+            self.hurry.clear()
+        return self._queue.popleft()
+
     def _take(self, batch: Batch) -> None:
         for item in batch.items:
             try:
                 self._take_item(item, batch)
             except Exception as error:  # the engine carries on; `flush` and `close` raise it
-                self.lose(item.request.request_id, max(len(item.token_ids) - 1 - item.request.start, 0), error)
-            self.tokens_done += len(item.token_ids)
+                self.lose(item.request.request_id, max(item.num_tokens - 1 - item.request.start, 0), error)
+            self.tokens_done += item.num_tokens
         batch.staging.released = batch.reserved
 
     def _take_item(self, item: Item, batch: Batch) -> None:
@@ -128,46 +136,42 @@ class Worker:
             if item.offset is not None and fits:
                 region = batch.staging.words[item.offset : item.offset + item.num_words]
                 words = self._downloader.fetch(region, batch.written)
-            pieces.append(Piece(item.cuts, words))
+            pieces.append(Piece(item.cuts, words, item.first_epochs))
         if item.action == "hold":
             self._held[request.request_id] = pieces
             self._held_bytes += _num_bytes(pieces)
         elif item.action == "skip":
-            self._count(rows_dropped=max(len(item.token_ids) - 1 - request.start, 0))
+            self._count(rows_dropped=max(item.num_tokens - 1 - request.start, 0))
         else:
             self._store(item, pieces)
 
     def _store(self, item: Item, pieces: list[Piece]) -> None:
         request = item.request
-        token_ids = np.asarray(item.token_ids)
+        token_ids = np.asarray(item.token_ids[: item.num_tokens])
+        if len(token_ids) < item.num_tokens:
+            raise InputError(f"request {request.request_id!r}: its list of token ids was cut after it had finished")
         if token_ids.ndim != 1 or token_ids.dtype.kind not in "iu":
             raise InputError(f"request {request.request_id!r}: token_ids must be a list of at least one integer")
         dropped = item.action == "drop"
         rows = self._checker.join([] if dropped else pieces, token_ids.astype(np.int64, copy=False), request.start)
         num_rows, num_captured = len(rows.packed.valid), int(np.count_nonzero(rows.packed.valid))
         reason, num_dropped = (ABORTED, num_rows) if dropped and num_rows else (rows.missing_reason, rows.num_dropped)
-        while True:
-            try:
-                self._writer.append(
-                    request.request_id,
-                    token_ids,
-                    rows.packed,
-                    start=request.start,
-                    prompt_tokens=request.prompt_tokens,
-                    cached_tokens=request.cached_tokens,
-                    logprobs=item.logprobs,
-                    step=request.step,
-                    policy_version=rows.policy_version,
-                    group=request.group,
-                    labels=item.labels,
-                    final=request.final,
-                    finish_reason=item.finish_reason,
-                    missing_reason=reason,
-                )
-                break
-            except StorageError:  # the writer is full and its store is failing; it may recover
-                if self._impatient.wait(_RETRY_SECONDS):
-                    raise
+        self._writer.append(
+            request.request_id,
+            token_ids,
+            rows.packed,
+            start=request.start,
+            prompt_tokens=request.prompt_tokens,
+            cached_tokens=request.cached_tokens,
+            logprobs=item.logprobs,
+            step=request.step,
+            policy_version=rows.policy_version,
+            group=request.group,
+            labels=item.labels,
+            final=request.final,
+            finish_reason=item.finish_reason,
+            missing_reason=reason,
+        )
         num_missing = num_rows - num_captured - num_dropped
         self._count(requests=1, rows_captured=num_captured, rows_missing=num_missing, rows_dropped=num_dropped)
         if reason and not dropped and reason not in self._reasons_logged and len(self._reasons_logged) < 100:

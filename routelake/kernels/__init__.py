@@ -9,15 +9,13 @@ from routelake.kernels import blocks, finish, step
 @dataclass(frozen=True)
 class Kernels:
     scatter_step: Callable[..., None]
-    gather_spans: Callable[..., None]
-    clear_blocks: Callable[..., None]
+    span_gatherer: type[finish.SpanGatherer]
     copy_blocks: Callable[..., None]
 
 
-TRITON = Kernels(step.scatter_step, finish.gather_spans, blocks.clear_blocks, blocks.copy_blocks)
+TRITON = Kernels(step.scatter_step, finish.SpanGatherer, blocks.copy_blocks)
 REFERENCE = Kernels(
     step.scatter_step_reference,
-    finish.gather_spans_reference,
-    blocks.clear_blocks_reference,
+    finish.ReferenceSpanGatherer,
     blocks.copy_blocks_reference,
 )

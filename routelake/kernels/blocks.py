@@ -1,6 +1,6 @@
-"""Empty and copy whole KV blocks of a table.
+"""Copy whole KV blocks of a table.
 
-Block numbers, and one of a copy's two tables, may lie in pinned host memory, which the device reads in place.
+The block numbers, and one of the two tables, may lie in pinned host memory, which the device reads in place.
 A block outside its table is skipped; copied from, it empties the target.
 """
 
@@ -8,21 +8,9 @@ from __future__ import annotations
 
 import torch
 
-from routelake.kernels.launch import Kernel, next_power_of_2, tl
+from routelake.kernels.launch import Kernel, tl
 
 _COPY_WORDS = 1024
-
-
-def clear_blocks(device: torch.device, table: torch.Tensor, page_size: int, blocks: torch.Tensor) -> None:
-    """Empty the tags of `blocks` [n] in `table` [slots, C]."""
-    num_slots, num_columns = table.shape
-    constants = (page_size, num_columns, min(next_power_of_2(page_size), 256))
-    _clear_blocks(device, blocks.shape[0], (table, blocks), (num_slots // page_size,), constants, 1)
-
-
-def clear_blocks_reference(device: torch.device, table: torch.Tensor, page_size: int, blocks: torch.Tensor) -> None:
-    pages = _pages(table, page_size)
-    pages[blocks[(blocks >= 0) & (blocks < len(pages))], :, -2] = 0
 
 
 def copy_blocks(
@@ -50,22 +38,6 @@ def copy_blocks_reference(
 
 def _pages(table: torch.Tensor, page_size: int) -> torch.Tensor:
     return table.view(len(table) // page_size, page_size, table.shape[1])
-
-
-@Kernel
-def _clear_blocks(
-    table: tl.tensor,
-    blocks: tl.tensor,
-    num_blocks: tl.int64,
-    PAGE_SIZE: tl.constexpr,
-    NUM_COLUMNS: tl.constexpr,
-    BLOCK_SLOTS: tl.constexpr,
-) -> None:
-    block = tl.load(blocks + tl.program_id(0))
-    if (block >= 0) & (block < num_blocks):
-        for first in range(0, PAGE_SIZE, BLOCK_SLOTS):
-            offset = first + tl.arange(0, BLOCK_SLOTS)
-            tl.store(table + (block * PAGE_SIZE + offset + 1) * NUM_COLUMNS - 2, 0, offset < PAGE_SIZE)
 
 
 @Kernel

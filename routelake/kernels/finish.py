@@ -22,25 +22,22 @@ from routelake.kernels.layout import BAD_WORD, Layout
 
 SPAN_FIELDS = 6
 
-# (rows, warps) of one pass of a program.
-_TILE = (256, 4)
+# (rows, warps) of one pass of a program. On an H200, 256k tokens take 270 µs and one request 12 µs; (256, 4) took 332
+# and 15.
+_TILE = (1024, 8)
 
 
-def gather_spans(
-    layout: Layout, table: torch.Tensor, page_size: int, plan: torch.Tensor, num_spans: int, out: torch.Tensor
-) -> None:
-    """Copy the spans' C columns from `table` [slots, C] to the int64 vector `out`, and write their counts there.
+class SpanGatherer:
+    """Copies spans' C columns from `table` [slots, C] to the int64 vector `out`, and writes their counts there.
 
     Where a layer's ids are out of range or repeated, its words become BAD_WORD and are not counted. So a span is
     sound if its counts add up to rows * L * K. A block outside the table gives bad words and an empty tag.
     """
-    block_rows, num_warps = _TILE
-    _gather_spans(
-        table.device,
-        num_spans * (layout.num_layers + 1),
-        (table, plan, out),
-        (table.shape[0] // page_size,),
-        (
+
+    def __init__(self, layout: Layout, table: torch.Tensor, page_size: int, control: torch.Tensor, out: torch.Tensor):
+        self._layout, self._table, self._page_size, self._control, self._out = layout, table, page_size, control, out
+        self._device, self._num_blocks = table.device, len(table) // page_size
+        self._constants = (
             page_size,
             layout.num_layers,
             layout.num_experts,
@@ -49,13 +46,29 @@ def gather_spans(
             min(next_power_of_2(layout.top_k), layout.lanes),
             layout.words_per_layer,
             max(next_power_of_2(layout.num_experts), 32),
-            block_rows,
-        ),
-        num_warps,
-    )
+            _TILE[0],
+        )
+
+    def __call__(self, plan: torch.Tensor, plan_at: int, num_spans: int, epoch: int) -> None:
+        """Gather the spans of `plan[plan_at:]`, which may be pinned host memory, and begin `epoch`."""
+        _gather_spans(
+            self._device,
+            num_spans * (self._layout.num_layers + 1),
+            (self._table, self._control, self._out, plan),
+            (plan_at, self._num_blocks, epoch),
+            self._constants,
+            _TILE[1],
+        )
 
 
-def gather_spans_reference(
+class ReferenceSpanGatherer(SpanGatherer):
+    def __call__(self, plan: torch.Tensor, plan_at: int, num_spans: int, epoch: int) -> None:
+        plan = plan[plan_at:].to(self._device)
+        _gather_spans_reference(self._layout, self._table, self._page_size, plan, num_spans, self._out)
+        self._control[1].fill_(epoch)
+
+
+def _gather_spans_reference(
     layout: Layout, table: torch.Tensor, page_size: int, plan: torch.Tensor, num_spans: int, out: torch.Tensor
 ) -> None:
     def arange(size: int) -> torch.Tensor:
@@ -88,9 +101,12 @@ def gather_spans_reference(
 @Kernel
 def _gather_spans(
     table: tl.tensor,
-    plan: tl.tensor,
+    control: tl.tensor,
     out: tl.tensor,
+    plan: tl.tensor,
+    plan_at: tl.int64,
     num_blocks: tl.int64,
+    epoch: tl.int64,
     PAGE_SIZE: tl.constexpr,
     NUM_LAYERS: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
@@ -101,6 +117,9 @@ def _gather_spans(
     NUM_BINS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
+    if tl.program_id(0) == 0:
+        tl.store(control + 1, epoch)
+    plan += plan_at
     # A program takes one layer of one span, so its counts need no zeroed memory. One more takes the tags.
     layer = tl.program_id(0) % (NUM_LAYERS + 1)
     span = plan + tl.program_id(0) // (NUM_LAYERS + 1) * 6  # SPAN_FIELDS
@@ -109,6 +128,7 @@ def _gather_spans(
     num_rows = tl.load(span + 2).to(tl.int32)
     stride = tl.load(span + 4)
     target = out + tl.load(span + 3) + layer * WORDS * stride
+    counts_at = tl.load(span + 5)
     counts = tl.zeros([NUM_BINS], tl.int32)
     num_good = tl.zeros([BLOCK_ROWS], tl.int32)
 
@@ -139,7 +159,7 @@ def _gather_spans(
             for w in tl.static_range(WORDS):
                 tl.store(target + w * stride + row, tl.where(good, words[w], -1), in_span)
                 lanes = tl.where(good, words[w], 0)[None, :] >> (tl.arange(0, USED_LANES) * (64 // LANES))[:, None]
-                lanes = tl.reshape(lanes.to(tl.int32), [USED_LANES * BLOCK_ROWS], can_reorder=True)
+                lanes = tl.reshape(lanes.to(tl.int32), [USED_LANES * BLOCK_ROWS])
                 counts += tl.histogram(lanes & ((1 << 64 // LANES) - 1), NUM_BINS)
             num_good += good.to(tl.int32)
 
@@ -147,5 +167,5 @@ def _gather_spans(
         bins = tl.arange(0, NUM_BINS)
         # Bad rows and spare lanes were counted as expert 0, which is cheaper than masking them.
         counts -= tl.where(bins == 0, tl.sum(counts) - tl.sum(num_good) * TOP_K, 0)
-        cells = (out + tl.load(span + 5)).to(tl.pointer_type(tl.int32)) + layer * NUM_EXPERTS + bins
+        cells = (out + counts_at).to(tl.pointer_type(tl.int32)) + layer * NUM_EXPERTS + bins
         tl.store(cells, counts, bins < NUM_EXPERTS)

@@ -6,7 +6,7 @@ Letters: L MoE layers, K top-k, E experts, W words per layer, C = L * W + 2 colu
 |----------|---------|
 | 0..L*W-1 | each layer's ids in 8- or 16-bit lanes from the low bits, as the lake stores them; spare lanes are 0 |
 | L*W      | the tag, (position + 1) << 32 | token id; 0 in an empty KV slot |
-| L*W + 1  | the policy version |
+| L*W + 1  | the epoch in which the row was written, which gives its age and its policy version |
 """
 
 from dataclasses import dataclass
@@ -59,5 +59,5 @@ class Layout:
 
 
 def new_control(device: torch.device | str) -> torch.Tensor:
-    """What a captured graph reads afresh at each replay: the mode, and the policy version (-1 for unknown)."""
-    return torch.tensor([RECORD, -1], dtype=torch.int64, device=device)
+    """What a captured graph reads afresh at each replay: the mode, and the epoch."""
+    return torch.tensor([RECORD, 0], dtype=torch.int64, device=device)

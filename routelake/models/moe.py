@@ -58,7 +58,8 @@ def model_shape(model: nn.Module) -> ModelShape:
         local = _first_integer([layer.experts], _EXPERT_COUNTS) or declared
         if local and declared and local < declared:
             raise _refusal(model, f"expert parallelism renumbers its experts ({local} of {declared} are on this rank)")
-        num_experts = _first_integer([layer.experts], ["total_experts"]) or local  # with LongCat's zero experts
+        # LongCat's router also chooses among experts that compute nothing, and only it counts them.
+        num_experts = _first_integer(layer.block.children(), ["n_routed_experts"]) or local
         sizes.add((num_experts, _first_integer([*layer.block.children(), layer.block, config], _TOP_KS)))
     if len(sizes) > 1:
         raise _refusal(model, "its layers differ in their number of experts or their top-k")

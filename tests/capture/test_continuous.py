@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching.cache import PagedAttentionCache
 from transformers.generation.continuous_batching.offloading_manager import OffloadingManager
 
 from routelake.capture import model_shape, record_continuous
@@ -22,6 +23,19 @@ MODES = [
     pytest.param({"use_cuda_graph": True, "use_async_batching": False}, id="graphs", marks=needs_gpu),
     pytest.param({"use_cuda_graph": True, "use_async_batching": True}, id="graphs-async", marks=needs_gpu),
 ]
+
+
+@pytest.fixture(autouse=True)
+def zeroed_kv_cache(monkeypatch):
+    """Release 5.17 warms up on memory that it never wrote, and a NaN there ends in a device-side assert."""
+    create = PagedAttentionCache.__init__
+
+    def create_zeroed(cache, *args, **kwargs):
+        create(cache, *args, **kwargs)
+        for tensor in getattr(cache, "key_cache", []) + getattr(cache, "value_cache", []):
+            tensor.zero_()
+
+    monkeypatch.setattr(PagedAttentionCache, "__init__", create_zeroed)
 
 
 def engine(**options):

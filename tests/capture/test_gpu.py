@@ -129,7 +129,7 @@ def test_block_lists_and_rows_larger_than_the_pinned_buffers_arrive_whole(new_dr
     rows = driver.compute(tokens[:64], range(16))
     torch.cuda._sleep(BUSY_CYCLES)  # so that the pinned buffer is needed again before the device has read it
     for block in range(0, 16, 2):
-        driver.recorder.allocate([block] * 5)
+        driver.recorder.copy_blocks([-1, -1, -1], [block, -2, -3])
     assert driver.finish("a", tokens, range(16)) == [row if at // 4 % 2 else None for at, row in enumerate(rows)]
 
 

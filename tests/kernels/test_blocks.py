@@ -11,19 +11,10 @@ def numbered(num_blocks, page_size, start=1):
     return np.arange(start, start + num_blocks * page_size * 50).reshape(num_blocks, page_size, 50)
 
 
-@pytest.mark.parametrize("page_size", [1, 5, 300])
-def test_clearing_empties_the_tags_of_those_blocks_alone(kernels, page_size):
-    expected = numbered(4, page_size)
-    table = on_device(expected).flatten(0, 1)
-    kernels.clear_blocks(DEVICE, table, page_size, on_device([3, -1, 0, 4]))
-    expected[[0, 3], :, -2] = 0
-    np.testing.assert_array_equal(table.cpu().numpy(), expected.reshape(-1, 50))
-
-
 @pytest.mark.parametrize("page_size", [1, 21])
 def test_blocks_are_copied_to_the_host_and_a_source_outside_the_table_empties_its_target(kernels, page_size):
     source, expected = numbered(4, page_size), numbered(3, page_size, start=10**6)
-    target = torch.tensor(expected, pin_memory=DEVICE.type == "cuda").flatten(0, 1)
+    target = torch.tensor(expected.tolist(), pin_memory=DEVICE.type == "cuda").flatten(0, 1)
     on_card = on_device(source).flatten(0, 1)
     kernels.copy_blocks(DEVICE, on_card, target, page_size, on_device([3, 4, 1, 0, 2, 3]))
     on_card.cpu()  # waits for the kernel

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from routelake.kernels.finish import SPAN_FIELDS
-from routelake.kernels.layout import BAD_WORD, Layout
+from routelake.kernels.layout import BAD_WORD, RECORD, Layout, new_control
 from routelake.lake.packing import pack
 from routelake.lake.shape import ModelShape
-from tests.kernels.common import SHAPES, both, on_device, random_ids
+from tests.kernels.common import DEVICE, SHAPES, both, on_device, random_ids
 
 pytestmark = both
 SMALL = Layout(3, 20, 4)
@@ -39,7 +39,10 @@ def check(kernels, layout, experts, page_size, blocks, spans, bad=()):
         expected += [rows.T.ravel(), counts.view(np.int64), np.full(3, UNTOUCHED)]
 
     out = on_device(np.full(sum(map(len, expected)), UNTOUCHED))
-    kernels.gather_spans(layout, on_device(table), page_size, on_device([*plan, *blocks]), len(spans), out)
+    control = new_control(DEVICE)
+    gather = kernels.span_gatherer(layout, on_device(table), page_size, control, out)
+    gather(on_device([-1, *plan, *blocks]), 1, len(spans), 2**40)
+    assert control.tolist() == [RECORD, 2**40]
     np.testing.assert_array_equal(out.cpu().numpy(), np.concatenate(expected))
 
 

@@ -62,3 +62,9 @@ def test_layers_of_different_top_k_are_refused():
     model.model.layers[1].mlp.gate.top_k = 3
     with pytest.raises(InputError, match="layers differ"):
         model_shape(model)
+
+
+def test_experts_that_compute_nothing_are_counted_because_the_router_chooses_them():
+    sizes = {"n_routed_experts": 8, "zero_expert_num": 4, "moe_topk": 2, "num_layers": 1, "num_hidden_layers": 2}
+    latent = {"kv_lora_rank": 8, "q_lora_rank": 8, "ffn_hidden_size": 16, "expert_ffn_hidden_size": 16}
+    assert model_shape(tiny_model("longcat_flash", **sizes, **latent)) == ModelShape(1, 12, 2)

@@ -1,0 +1,102 @@
+"""Capture into a local lake on 4 cores with no model in the way, and its memory: python -m benchmarks.capture_sustained
+
+Every step computes four requests of 2,048 tokens, which then finish. The clock stops when all is committed.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.capture_common import (
+    DEVICE,
+    ON_GPU,
+    PAGE_SIZE,
+    QWEN3,
+    OurCapture,
+    Sequence,
+    graphed,
+    local_run,
+    percentiles,
+    random_ids,
+    save,
+)
+from routelake.capture.recorder import SPARE_STAGING_BYTES
+
+LENGTH, PER_STEP = (2048, 4) if ON_GPU else (32, 2)
+KV_BYTES_PER_TOKEN = 48 * 2 * 4 * 128 * 2  # Qwen3-30B-A3B in bf16
+NUM_BLOCKS = 16 * 2**30 // KV_BYTES_PER_TOKEN // PAGE_SIZE  # what is left of 80 GB beside the weights
+MIB = 2**20
+
+
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / MIB
+
+
+def device_and_pinned():
+    if not ON_GPU:
+        return np.zeros(2)
+    return np.array([torch.cuda.memory_allocated(), torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)])
+
+
+def measure(num_tokens, batch_mib):
+    size = LENGTH * PER_STEP
+    ids, slots = random_ids(size), torch.arange(size, device=DEVICE)
+    positions, token_ids = slots % LENGTH, torch.randint(150_000, (size,), device=DEVICE)
+    tokens = [[*row, 0] for row in token_ids.view(PER_STEP, -1).tolist()]
+    tables = np.arange(size // PAGE_SIZE).reshape(PER_STEP, -1).tolist()
+    blocks = list(range(size // PAGE_SIZE))
+    with local_run(QWEN3) as run, run.writer(batch_bytes=batch_mib * MIB, max_bytes=8 * batch_mib * MIB) as writer:
+        before = device_and_pinned()
+        capture = OurCapture(writer, NUM_BLOCKS, when_full="wait")
+
+        def forward():
+            with capture.step(slots, token_ids, positions):
+                for number, layer in enumerate(ids):
+                    capture.route(number, layer)
+
+        replay, resident, clock = graphed(forward), [], []
+        began, cpu_began = time.perf_counter(), time.process_time()
+        for step in range(num_tokens // size):
+            capture.allocate(blocks)
+            replay()
+            sequences = [Sequence(f"r{step}-{n}", tokens[n], tables[n], 0, 0) for n in range(PER_STEP)]
+            capture.finish(sequences)
+            resident.append(resident_mib())
+            clock.append(time.perf_counter())
+        capture.settle()
+        seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
+        device_bytes, pinned_bytes = device_and_pinned() - before
+        num_rows = capture.close().rows_captured
+        expected = torch.stack(ids, 1)[-LENGTH:].cpu().numpy()
+        np.testing.assert_array_equal(run.get(sequences[-1].name).experts[:-1], expected)
+
+    rates = [size * (len(part) - 1) / (part[-1] - part[0]) for part in np.array_split(clock, 10)]
+    kv_bytes = NUM_BLOCKS * PAGE_SIZE * KV_BYTES_PER_TOKEN
+    return {
+        "writer_batch_mib": batch_mib,
+        "tokens": num_rows,
+        "seconds": seconds,
+        "tokens_per_second": num_rows / seconds,
+        **percentiles("tenths_per_second", rates),
+        "cores_busy": cpu_seconds / seconds,
+        **{f"peak_resident_mib_q{n + 1}": float(part.max()) for n, part in enumerate(np.array_split(resident, 4))},
+        "kv_cache_mib": kv_bytes / MIB,
+        "device_mib": float(device_bytes / MIB),
+        "pinned_mib": float(pinned_bytes / MIB),
+        "device_less_fixed_share_of_kv": float((device_bytes - SPARE_STAGING_BYTES) / kv_bytes),
+    }
+
+
+def main(num_tokens):
+    cores = sorted(os.sched_getaffinity(0))[:4]
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), cores)
+    save("capture_sustained", [measure(num_tokens, batch_mib) for batch_mib in (32, 128)])  # 32 is the default
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 12_000_000 if ON_GPU else 2000)
