@@ -1,12 +1,12 @@
 """A reply's base64 as an array, and how large a reply may be."""
 
-import binascii
 import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pybase64
 from numpy.typing import NDArray
 
 from routelake.lake.errors import InputError
@@ -14,7 +14,6 @@ from routelake.lake.shape import ModelShape
 
 LIMIT_TOKENS = 1 << 20
 _OTHER_BYTES_PER_TOKEN = 512  # text, token ids and logprobs
-_CHUNK = 1 << 19  # characters decoded in one hold of the GIL: about a millisecond
 _NPY_MAGIC = b"\x93NUMPY"
 _MAX_NPY_HEADER = 4096
 _NPY_HEADER = re.compile(
@@ -35,17 +34,11 @@ def decode_base64(payload: Any, shape: ModelShape) -> NDArray[np.uint8]:
         raise InputError(f"routed_experts must be base64 text, not {type(payload).__name__}")
     if len(payload) > reply_limit(shape):
         raise InputError(f"routed_experts has {len(payload):,} bytes, past the limit of {reply_limit(shape):,}")
-    decoded, size = np.empty(len(payload) // 4 * 3, np.uint8), 0
     try:
-        for first in range(0, len(payload), _CHUNK):
-            if size != first // 4 * 3:
-                raise ValueError("data after the padding")
-            part = binascii.a2b_base64(payload[first : first + _CHUNK], strict_mode=True)
-            decoded[size : size + len(part)] = np.frombuffer(part, np.uint8)
-            size += len(part)
+        # About ten times as fast as the standard library, and it releases the GIL, which an event loop needs.
+        return np.frombuffer(pybase64.b64decode(payload, validate=True), np.uint8)
     except ValueError as error:
         raise InputError(f"routed_experts is not valid base64, or is cut short: {error}") from error
-    return decoded[:size]
 
 
 def is_npy(data: NDArray[np.uint8]) -> bool:

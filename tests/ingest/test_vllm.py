@@ -1,4 +1,3 @@
-import base64
 import tracemalloc
 from types import SimpleNamespace
 
@@ -187,10 +186,3 @@ def test_a_bad_payload_is_refused_in_little_memory(run, payload, cause):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1 << 20
-
-
-def test_a_payload_of_many_chunks_is_exact(run):
-    sample = Sample.make(prompt=120_000)
-    reply = sample.vllm()
-    assert len(base64.b64decode(reply["choices"][0]["routed_experts"])) > 900_000
-    sample.check(stored(run, reply)[0])
