@@ -49,21 +49,9 @@ def serve(folder):
     if not MINIO and os.environ.get("ROUTELAKE_REQUIRE_MINIO"):
         raise RuntimeError("ROUTELAKE_REQUIRE_MINIO is set, but there is no minio on PATH")
     port = free_port()
-    if MINIO:
-        command = [
-            MINIO,
-            "server",
-            f"{folder}/data",
-            "--address",
-            f"127.0.0.1:{port}",
-            "--certs-dir",
-            f"{folder}/certs",
-        ]
-    else:
-        command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
     settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
     with open(f"{folder}/log", "wb") as log:
-        server = subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log)
+        server = subprocess.Popen(_command(folder, port), env=os.environ | settings, cwd=folder, stdout=log, stderr=log)
     try:
         endpoint = f"http://127.0.0.1:{port}"
         _create_bucket(endpoint, server)
@@ -71,6 +59,19 @@ def serve(folder):
     finally:
         server.kill()
         server.wait()
+
+
+def _command(folder, port):
+    if weed := os.environ.get("ROUTELAKE_SEAWEEDFS"):
+        ports = [
+            f"-{part}.port{kind}={free_port()}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")
+        ]
+        ports += [f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"]
+        volumes = ["-volume.max=100", "-master.volumeSizeLimitMB=64"]
+        return [weed, "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-master.telemetry=false", *volumes, *ports]
+    if MINIO:
+        return [MINIO, "server", f"{folder}/data", "--address", f"127.0.0.1:{port}", "--certs-dir", f"{folder}/certs"]
+    return [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
 
 
 def _create_bucket(endpoint, server):

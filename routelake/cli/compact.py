@@ -26,7 +26,8 @@ def compact(
     with joined(ray) as spread:
         for each in runs:
             report = each._compact(keep_steps, dry_run, spread)
-            done = f"{report.commits:,} commits into the checkpoint, {report.files_before:,} token files into {report.files_after:,}"
+            done = f"{report.commits:,} commits into the checkpoint"
+            done += f", {report.files_before:,} token files into {report.files_after:,}"
             if keep_steps is not None:
                 done += f", {report.expired_requests:,} requests dropped"
             print(visible(f"Run {each.name!r}{' (dry run)' if dry_run else ''}: {done}."))

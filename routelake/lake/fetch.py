@@ -174,7 +174,8 @@ def _distribute(table: pa.Table, first_row: int, pieces: list[Piece], word_colum
     size = len(table)
     values = {name: parquet.filled(table[name], null) for name, null in NULL_AS.items() if name in table.schema.names}
     if any(piece.words is not None for piece in pieces):
-        words = np.empty((len(word_columns), size), np.int64)
+        # Padded: with columns a power of two apart, the transposition below thrashes the cache and takes 3x as long.
+        words = np.empty((len(word_columns), size + 8), np.int64)[:, :size]
         for index, name in enumerate(word_columns):
             words[index] = np.frombuffer(_only_chunk(table[name]).buffers()[1], np.int64, size)
     for piece in pieces:

@@ -90,7 +90,7 @@ def count(words: Words, shape: ModelShape) -> NDArray[np.int64]:
 
 def _count_lanes(word: Words, shape: ModelShape) -> NDArray[np.int64]:
     num_experts = shape.num_experts
-    if lane_bits(shape) == 16 or len(word) < 128 * num_experts:
+    if lane_bits(shape) == 16 or len(word) < 48 * num_experts:
         return np.bincount(word.view(shape.dtype), minlength=num_experts)
     # Counting pairs of ids halves the work, once there are enough rows to pay for the larger table.
     pairs = np.bincount(word.view(np.uint16), minlength=256 * num_experts).reshape(num_experts, 256)[:, :num_experts]

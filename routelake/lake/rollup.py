@@ -9,12 +9,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from routelake.lake import packing, parquet
 from routelake.lake.manifest import Manifest
 from routelake.lake.packing import PackedRows, Words
 from routelake.lake.segment import UNKNOWN
+
+# Rows counted at a time. Fewer are mostly overhead; more leave the cache, and take half as long again.
+_BLOCK_ROWS = 8192
 
 SCHEMA = pa.schema(
     [
@@ -89,9 +93,9 @@ class Rollup:
                     self._counts[cell] += sign * rows.counts[first, stop].astype(np.int64)
                 else:
                     uncounted[cell].append(rows.words[:, first:stop][:, slice(None) if valid.all() else valid])
-        for cell, parts in uncounted.items():  # one count per cell: a count per request would be mostly overhead
-            words = np.empty((len(parts[0]), sum(part.shape[1] for part in parts)), np.int64)
-            self._counts[cell] += sign * packing.count(np.concatenate(parts, axis=1, out=words), self._shape)
+        for cell, parts in uncounted.items():
+            for words in _blocks(parts):
+                self._counts[cell] += sign * packing.count(words, self._shape)
         return self
 
     def _cells(self, stretch: Stretch) -> Iterator[tuple[Cell, int, int]]:
@@ -121,8 +125,8 @@ class Rollup:
             self._counts[Cell(**cell | {"labels": tuple(cell["labels"])})] += cell_counts
         return self
 
-    def encode(self) -> bytes:
-        """A row for each layer of each cell that has tokens."""
+    def encode(self, stored: bool = True) -> bytes:
+        """A row for each layer of each cell that has tokens. A file that is not stored need not be compressed."""
         shape = self._shape
         cells = self.cells
         repeat = np.repeat(np.arange(len(cells)), shape.num_moe_layers)
@@ -134,4 +138,26 @@ class Rollup:
         offsets = np.arange(len(repeat) + 1, dtype=np.int32) * shape.num_experts
         columns.append(pa.ListArray.from_arrays(offsets, np.array(list(cells.values()), np.int64).reshape(-1)))
         table = pa.table(columns, schema=SCHEMA)
-        return parquet.encode(SCHEMA, [table], use_dictionary=False, write_statistics=["step", "layer"])
+        if stored:
+            return parquet.encode(SCHEMA, [table], use_dictionary=False, write_statistics=["step", "layer"])
+        sink = pa.BufferOutputStream()
+        options = {"use_dictionary": False, "write_statistics": False, "store_schema": False}
+        pq.write_table(table, sink, compression="none", **options)
+        return bytes(sink.getvalue())
+
+
+def _blocks(parts: list[Words]) -> Iterator[Words]:
+    """The rows in blocks of about _BLOCK_ROWS: long parts are cut, and short ones joined."""
+    held: list[Words] = []
+    num_held = 0
+    for part in parts:
+        if part.shape[1] >= _BLOCK_ROWS // 2 and part.strides[1] == part.itemsize:
+            yield from np.array_split(part, max(part.shape[1] // _BLOCK_ROWS, 1), axis=1)
+            continue
+        held.append(part)
+        num_held += part.shape[1]
+        if num_held >= _BLOCK_ROWS:
+            yield np.concatenate(held, axis=1, out=np.empty((len(part), num_held), np.int64))
+            held, num_held = [], 0
+    if held:
+        yield np.concatenate(held, axis=1, out=np.empty((len(held[0]), num_held), np.int64))

@@ -8,7 +8,23 @@ import numpy as np
 from routelake import ModelShape
 
 SHAPE = ModelShape(num_layers=3, num_experts=8, top_k=2)
-ODD_TEXTS = ["a/b", "../../x", "..", "k=v", "100%", "%2F", "*", "[a]?", "it's \"q\"", " a b ", "Case", "case", "日本語🙂", "a\nb", "é" * 300]  # fmt: skip
+ODD_TEXTS = [
+    "a/b",
+    "../../x",
+    "..",
+    "k=v",
+    "100%",
+    "%2F",
+    "*",
+    "[a]?",
+    'it\'s "q"',
+    " a b ",
+    "Case",
+    "case",
+    "日本語🙂",
+    "a\nb",
+    "é" * 300,
+]
 
 
 def rows(num_rows, shape=SHAPE, seed=0):

@@ -1,5 +1,6 @@
 """S3 and its look-alikes, through boto3 and the standard AWS settings."""
 
+import functools
 import os
 import threading
 import time
@@ -42,11 +43,7 @@ class S3Store(Store):
         with self._locks.setdefault(pid, threading.Lock()):
             client = self._clients.get(pid)
             if client is None:
-                import boto3
-                from botocore.config import Config
-
-                config = Config(max_pool_connections=64, connect_timeout=10, read_timeout=READ_TIMEOUT, retries={"mode": "standard"})
-                client = self._clients[pid] = boto3.session.Session().client("s3", config=config)
+                client = self._clients[pid] = _new_client()
             return client
 
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes:
@@ -152,6 +149,28 @@ class S3Store(Store):
             raise StorageError(f"{failed}: no credentials were found; {_CREDENTIALS_HINT}") from error
         except (BotoCoreError, ValueError) as error:  # a malformed endpoint is a ValueError
             raise StorageError(f"{failed}: {' '.join(str(error).split())}") from error
+
+
+def _new_client() -> "S3Client":
+    """From a new session, so that the settings and credentials are those of now."""
+    import boto3
+    import botocore.session
+    from botocore.config import Config
+
+    session = botocore.session.get_session()
+    # Parsing S3's API description takes four fifths of the time to make a client, so sessions share the result.
+    session.register_component("data_loader", _loader())
+    config = Config(
+        max_pool_connections=64, connect_timeout=10, read_timeout=READ_TIMEOUT, retries={"mode": "standard"}
+    )
+    return boto3.session.Session(botocore_session=session).client("s3", config=config)
+
+
+@functools.cache
+def _loader() -> Any:
+    import botocore.session
+
+    return botocore.session.get_session().get_component("data_loader")
 
 
 def _code(error: Any) -> str:
