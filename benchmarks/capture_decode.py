@@ -7,6 +7,7 @@ the same tokens. Capture is off twice, in two graphs: the difference between tho
 
 import sys
 import time
+from contextlib import ExitStack, closing
 
 import numpy as np
 import torch
@@ -29,11 +30,11 @@ from benchmarks.capture_common import (
     save,
     synchronize,
 )
-from routelake.capture import model_shape
+from routelake.capture import WriterProcess, model_shape
 
 PREFIX = list(range(512))
 PREFIX_BLOCKS = list(range(len(PREFIX) // PAGE_SIZE))
-NUM_BLOCKS = 4096
+NUM_BLOCKS = 8192
 CONTEXT = 256  # of the model's own static KV cache, which is emptied before each round
 
 
@@ -85,7 +86,8 @@ class Engine:
         self.capture, self.replies, self.rng = capture, replies, np.random.default_rng(0)
         self.free = list(range(len(PREFIX_BLOCKS), NUM_BLOCKS))
         self.num_requests = self.num_finished = 0
-        self.sequences = [self.admit((1, replies[1])) for _ in range(batch)]
+        # Staggered, so that requests finish at their steady rate from the first step.
+        self.sequences = [self.admit((1, sum(replies) // 2)) for _ in range(batch)]
         self.host = torch.zeros((3, batch), dtype=torch.int64, pin_memory=ON_GPU)
         self.columns = self.host.numpy()
         self.inputs = torch.zeros_like(self.host, device=DEVICE)
@@ -155,7 +157,7 @@ def verify(model, batch):
         both.route = lambda layer, ids: peer_route(layer, ids) or ours.route(layer, ids)
         both.finish = lambda sequences: peer_finish(sequences) or ours.finish(sequences)
         model.reset()
-        engine = Engine(model, both, batch, (3, 5))
+        engine = Engine(model, both, batch, (3, 6))
         for _ in range(8):
             engine.step()
         ours.settle()
@@ -164,15 +166,18 @@ def verify(model, batch):
 
 
 @torch.no_grad()
-def compare(name, model, batch, num_rounds, round_steps):
-    replies = (16, 48) if batch == 1 else (32, 480)
+def compare(name, model, batch, replies, num_rounds, round_steps, also_in_thread=False):
     if not ON_GPU:
-        num_rounds, round_steps, replies = 1, 4, (2, 4)
+        num_rounds, round_steps, replies, batch = 1, 4, (2, 4), min(batch, 2)
     model.start(batch)
     # A commit every 0.1 s, where the default is 5 s, so that encoding and writing happen during each of our rounds.
-    with local_run(model.shape) as run, run.writer(batch_age=0.1) as writer:
+    with local_run(model.shape) as run, WriterProcess(run, batch_age=0.1) as writer, ExitStack() as stack:
         ours, peer = OurCapture(writer, NUM_BLOCKS), PeerCapture(model.shape, NUM_BLOCKS, len(PREFIX))
         captures = {"off": NoCapture(), "ours": ours, "peer_method": peer, "off_again": NoCapture()}
+        if also_in_thread:
+            other_run = stack.enter_context(local_run(model.shape))
+            in_thread = OurCapture(stack.enter_context(other_run.writer(batch_age=0.1)), NUM_BLOCKS)
+            captures["ours_without_writer_process"] = stack.enter_context(closing(in_thread))
         engines = {method: Engine(model, capture, batch, replies) for method, capture in captures.items()}
         for number in range(num_rounds + 1):
             for engine in np.roll(list(engines.values()), number):
@@ -211,19 +216,17 @@ def compare(name, model, batch, num_rounds, round_steps):
 
 
 def main(size):
+    """At batch 64 a reply has 1,024 tokens on average. At batch 1 it is short, or too few requests would finish."""
     if size == "full":
         model = Qwen3()
-        rows = compare("qwen3-30b-a3b", model, 1, 8, 64) + compare("qwen3-30b-a3b", model, 64, 8, 32)
+        rows = compare("qwen3-30b-a3b", model, 1, (48, 80), 10, 72)
+        rows += compare("qwen3-30b-a3b", model, 64, (512, 1536), 8, 32)
     else:
-        rows = []
-        for name, model in (
-            ("48 thin layers", Thin()),
-            (
-                "8 narrow layers",
-                Qwen3(num_hidden_layers=8, hidden_size=256, moe_intermediate_size=128, vocab_size=2048),
-            ),
-        ):
-            rows += compare(name, model, 1, 4, 200) + compare(name, model, 64, 4, 200)
+        thin, rows = Thin(), []
+        narrow = Qwen3(num_hidden_layers=4, hidden_size=256, moe_intermediate_size=128, vocab_size=2048)
+        for batch, replies in ((1, (128, 256)), (64, (512, 1536))):
+            rows += compare("48 thin layers", thin, batch, replies, 10, 200, also_in_thread=True)
+            rows += compare("4 narrow layers", narrow, batch, replies, 4, 200)
     save(f"capture_decode_{size}", rows)
 
 

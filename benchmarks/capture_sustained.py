@@ -24,6 +24,8 @@ from benchmarks.capture_common import (
     random_ids,
     save,
 )
+from routelake import Run
+from routelake.capture import WriterProcess
 from routelake.capture.recorder import SPARE_STAGING_BYTES
 
 LENGTH, PER_STEP = (2048, 4) if ON_GPU else (32, 2)
@@ -42,14 +44,14 @@ def device_and_pinned():
     return np.array([torch.cuda.memory_allocated(), torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)])
 
 
-def measure(num_tokens, batch_mib):
+def measure(num_tokens, name, new_writer):
     size = LENGTH * PER_STEP
     ids, slots = random_ids(size), torch.arange(size, device=DEVICE)
     positions, token_ids = slots % LENGTH, torch.randint(150_000, (size,), device=DEVICE)
     tokens = [[*row, 0] for row in token_ids.view(PER_STEP, -1).tolist()]
     tables = np.arange(size // PAGE_SIZE).reshape(PER_STEP, -1).tolist()
     blocks = list(range(size // PAGE_SIZE))
-    with local_run(QWEN3) as run, run.writer(batch_bytes=batch_mib * MIB, max_bytes=8 * batch_mib * MIB) as writer:
+    with local_run(QWEN3) as run, new_writer(run) as writer:
         before = device_and_pinned()
         capture = OurCapture(writer, NUM_BLOCKS, when_full="wait")
 
@@ -77,7 +79,7 @@ def measure(num_tokens, batch_mib):
     rates = [size * (len(part) - 1) / (part[-1] - part[0]) for part in np.array_split(clock, 10)]
     kv_bytes = NUM_BLOCKS * PAGE_SIZE * KV_BYTES_PER_TOKEN
     return {
-        "writer_batch_mib": batch_mib,
+        "writer": name,
         "tokens": num_rows,
         "seconds": seconds,
         "tokens_per_second": num_rows / seconds,
@@ -95,7 +97,8 @@ def main(num_tokens):
     cores = sorted(os.sched_getaffinity(0))[:4]
     for thread in os.listdir("/proc/self/task"):
         os.sched_setaffinity(int(thread), cores)
-    save("capture_sustained", [measure(num_tokens, batch_mib) for batch_mib in (32, 128)])  # 32 is the default
+    writers = {"run.writer()": Run.writer, "WriterProcess(run)": WriterProcess}
+    save("capture_sustained", [measure(num_tokens, *writer) for writer in writers.items()])
 
 
 if __name__ == "__main__":

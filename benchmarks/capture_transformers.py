@@ -12,7 +12,7 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks.capture_common import DEVICE, ON_GPU, local_run, percentiles, qwen3, save
-from routelake.capture import model_shape, record_continuous, record_generate
+from routelake.capture import WriterProcess, model_shape, record_continuous, record_generate
 from tests.capture.hooks import router_outputs, stacked
 
 BATCH, PROMPT, REPLY, ROUNDS = (16, 48, 16, 3) if ON_GPU else (2, 20, 3, 1)
@@ -63,7 +63,7 @@ def continuous(model, run, prompts):
 
     seconds = {"off": [], "on": []}
     model.set_attn_implementation("sdpa")
-    with run.writer(batch_age=0.1) as writer, ExitStack() as stack:
+    with WriterProcess(run, batch_age=0.1) as writer, ExitStack() as stack:
         managers = {"off": start(stack)}
         sample(managers["off"], 0)
         sample(managers["off"], 1)

@@ -7,6 +7,7 @@ with needs_extra("transformers"):
     from routelake.capture.generate import GenerateRecording, record_generate
     from routelake.capture.recorder import Recorder
     from routelake.capture.request import Counters, Request
+    from routelake.capture.writer_process import WriterProcess
     from routelake.models.moe import model_shape, ranks_slots
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "GenerateRecording",
     "Recorder",
     "Request",
+    "WriterProcess",
     "model_shape",
     "ranks_slots",
     "record_continuous",

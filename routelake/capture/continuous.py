@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 
@@ -13,17 +13,15 @@ from routelake.capture.continuous_engine import EngineTap, Shared
 from routelake.capture.patches import tapped, wrap, wrapped
 from routelake.capture.recorder import Recorder
 from routelake.capture.request import Counters, Request, describe_requests
+from routelake.capture.writer_process import AnyWriter
 from routelake.lake.errors import InputError, RouteLakeError
 from routelake.lake.shape import whole_number
 from routelake.models.moe import model_shape, moe_layers
 
-if TYPE_CHECKING:
-    from routelake.lake.writer import Writer
-
 
 @contextmanager
 def record_continuous(
-    model: Any, writer: "Writer", *, when_full: Literal["drop", "wait"] = "drop"
+    model: Any, writer: AnyWriter, *, when_full: Literal["drop", "wait"] = "drop"
 ) -> Iterator["ContinuousRecording"]:
     """Record every continuous batching manager that `model` makes in this block.
 
@@ -49,7 +47,7 @@ def record_continuous(
 class ContinuousRecording:
     """Made by `record_continuous`."""
 
-    def __init__(self, model: Any, writer: "Writer", when_full: Literal["drop", "wait"]) -> None:
+    def __init__(self, model: Any, writer: AnyWriter, when_full: Literal["drop", "wait"]) -> None:
         self._model, self._writer, self._when_full = model, writer, when_full
         self._shared = Shared()
         # The engine frees its KV cache by dropping references, so we hold none to it.

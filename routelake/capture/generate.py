@@ -6,7 +6,7 @@ Letters: B sequences in the batch. Position p of sequence b has KV slot p * B + 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,15 +14,13 @@ import torch
 from routelake.capture.patches import tapped, wrapped
 from routelake.capture.recorder import Recorder
 from routelake.capture.request import Counters, Request, describe_requests
+from routelake.capture.writer_process import AnyWriter
 from routelake.lake.errors import InputError
 from routelake.models.moe import model_shape, moe_layers
 
-if TYPE_CHECKING:
-    from routelake.lake.writer import Writer
-
 
 @contextmanager
-def record_generate(model: Any, writer: "Writer", *, logprobs: bool = True) -> Iterator["GenerateRecording"]:
+def record_generate(model: Any, writer: AnyWriter, *, logprobs: bool = True) -> Iterator["GenerateRecording"]:
     """Record the routing of `recording.generate(...)` calls. Leaving the block hands everything to the writer.
 
     `logprobs` also stores each sampled token's log-probability under the model, before temperature and the like.

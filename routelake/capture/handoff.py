@@ -25,6 +25,8 @@ class Handoff:
         self._staging = Staging(max(staging_bytes // 8, table.layout.count_words), table.device)
         self._saved: dict[str, int] = {}  # preempted requests, and the position up to which their rows are held
         self._tokens_put = 0
+        # One event serves every launch: the worker waits for its latest recording, which is never too early.
+        self._written = torch.Event(table.device) if table.device.type == "cuda" else None
         self._items: list[Item] = []
         self._spans: list[int] = [0] * SPAN_FIELDS  # an empty span, which compiles the kernel before serving
         self._blocks: list[int] = []
@@ -86,13 +88,12 @@ class Handoff:
     def _plan(self, item: Item, first: int, stop: int) -> None:
         request, layout, page_size = item.request, self._table.layout, self._table.page_size
         blocks = as_list(request.blocks[first // page_size : (stop - 1) // page_size + 1])
-        index(sum(blocks))  # refuses what is not an integer now, before it can spoil the other requests' launch
+        item.first_epochs = self._table.blocks.get(blocks)  # which also refuses what is not an integer
         # The rollup counts cached, prompt and response tokens apart.
         edges = {index(request.cached_tokens), index(request.prompt_tokens or 0)}
         item.cuts = cuts = [first, *sorted(edge for edge in edges if first < edge < stop), stop]
         num_rows = stop - first
         item.num_words = layout.num_columns * num_rows + layout.count_words * (len(cuts) - 1)
-        item.first_epochs = self._table.first_epochs(self._table.blocks, blocks)
         item.offset = offset = self._reserve(item.num_words)
         if offset is not None:
             blocks_at, counts_at = len(self._blocks) - first // page_size, offset + layout.num_columns * num_rows
@@ -114,13 +115,14 @@ class Handoff:
 
     def _send(self) -> None:
         if self._items:
-            written = self._launch() if self._spans else None
-            self._worker.put(Batch(self._items, self._staging, self._staging.reserved, written))
+            if self._spans:
+                self._launch()
+            self._worker.put(Batch(self._items, self._staging, self._staging.reserved, self._written))
             self._items = []
             if 4 * (self._staging.reserved - self._staging.released) > self._staging.size:
                 self._worker.hurry.set()
 
-    def _launch(self) -> torch.Event | None:
+    def _launch(self) -> None:
         table, spans, blocks = self._table, self._spans, self._blocks
         self._spans, self._blocks = [], []
         for at in range(0, len(spans), SPAN_FIELDS):
@@ -132,11 +134,11 @@ class Handoff:
             )
         table.epoch += 1
         self._gather(*table.uploader.share(spans + blocks), len(spans) // SPAN_FIELDS, table.epoch)
-        if table.device.type != "cuda":
-            return None
-        written = torch.Event(table.device)
-        written.record(torch.accelerator.current_stream(table.device.index))
-        return written
+        if self._written is not None:
+            if torch.cuda.current_device() == table.device.index:
+                self._written.record()
+            else:
+                self._written.record(torch.accelerator.current_stream(table.device))
 
 
 def _copy(values: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 
@@ -12,13 +12,11 @@ from routelake.capture.request import Counters, Request
 from routelake.capture.rows import RowChecker
 from routelake.capture.table import Blocks, Table
 from routelake.capture.worker import Worker
+from routelake.capture.writer_process import AnyWriter
 from routelake.kernels.layout import IGNORE, RECORD, SUSPEND, Layout
 from routelake.kernels.step import StepTokens
 from routelake.lake.errors import InputError
 from routelake.lake.shape import ModelShape, whole_number
-
-if TYPE_CHECKING:
-    from routelake.lake.writer import Writer
 
 # The default staging is as large as the table, so that every running request can finish at once, plus this.
 SPARE_STAGING_BYTES = 64 * 2**20
@@ -39,7 +37,7 @@ class Recorder:
 
     def __init__(
         self,
-        writer: "Writer | None",
+        writer: AnyWriter | None,
         *,
         num_blocks: int,
         page_size: int,

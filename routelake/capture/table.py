@@ -1,7 +1,7 @@
 """The device table of rows by KV slot, and the moves that mirror an engine's KV blocks."""
 
 from collections.abc import Sequence
-from itertools import repeat
+from operator import index, itemgetter
 from typing import Any
 
 import torch
@@ -30,9 +30,22 @@ def kernels_for(device: torch.device) -> kernels.Kernels:
 class Pool:
     """Blocks of rows, and for each block the first epoch whose rows belong to its present owner."""
 
-    def __init__(self, rows: torch.Tensor) -> None:
+    def __init__(self, rows: torch.Tensor, page_size: int) -> None:
         self.rows = rows
-        self.first_epochs: dict[int, int] = {}
+        self.first_epochs = [0] * (len(rows) // page_size)
+
+    def get(self, blocks: Sequence[int]) -> Sequence[int]:
+        """A block outside the pool reads as empty whatever its epoch."""
+        if len(blocks) > 1:
+            try:
+                return itemgetter(*blocks)(self.first_epochs)  # type: ignore[no-any-return]
+            except IndexError:
+                pass
+        return [self.first_epochs[block] if 0 <= index(block) < len(self.first_epochs) else 0 for block in blocks]
+
+    def set(self, block: int, epoch: int) -> None:
+        if 0 <= block < len(self.first_epochs):
+            self.first_epochs[block] = epoch
 
 
 class Table:
@@ -47,11 +60,13 @@ class Table:
     ) -> None:
         self.layout, self.page_size, self.device = layout, page_size, device
         self.kernels = kernels_for(device)
-        self.blocks = Pool(layout.new_table(num_blocks * page_size, device))
-        self.host_blocks = Pool(layout.new_table(num_host_blocks * page_size, "cpu", pinned=device.type == "cuda"))
+        self.blocks = Pool(layout.new_table(num_blocks * page_size, device), page_size)
+        self.host_blocks = Pool(
+            layout.new_table(num_host_blocks * page_size, "cpu", pinned=device.type == "cuda"), page_size
+        )
         self.control = new_control(device)
         self.uploader = Uploader(device)
-        self.epoch = self._cleared_at = 0
+        self.epoch = 0
         self.versions = [(0, -1)]  # (first epoch, policy version); the worker reads it, and it only grows
         # This touches nothing, but compiles the kernel before the engine is serving.
         self.kernels.copy_blocks(device, self.rows, self.rows, page_size, self.uploader.vector([-1, -1]))
@@ -71,17 +86,15 @@ class Table:
 
     def allocate(self, blocks: Blocks) -> None:
         first_epochs, epoch = self.blocks.first_epochs, self.epoch
+        size = len(first_epochs)
         for block in as_list(blocks):
-            first_epochs[block] = epoch
-
-    def first_epochs(self, pool: Pool, blocks: Sequence[int]) -> list[int]:
-        return list(map(pool.first_epochs.get, blocks, repeat(self._cleared_at)))
+            if 0 <= block < size:
+                first_epochs[block] = epoch
 
     def clear(self) -> None:
         self.begin_epoch()
-        self._cleared_at = self.epoch
-        self.blocks.first_epochs.clear()
-        self.host_blocks.first_epochs.clear()
+        for pool in (self.blocks, self.host_blocks):
+            pool.first_epochs = [self.epoch] * len(pool.first_epochs)
 
     def copy(self, source: Pool, source_blocks: Blocks, target: Pool, target_blocks: Blocks) -> None:
         sources, targets = as_list(source_blocks), as_list(target_blocks)
@@ -94,7 +107,8 @@ class Table:
         elif sources:
             pairs = self.uploader.vector([*sources, *targets])
             self.kernels.copy_blocks(self.device, source.rows, target.rows, self.page_size, pairs)
-            target.first_epochs.update(zip(targets, self.first_epochs(source, sources), strict=True))
+            for block, epoch in zip(targets, source.get(sources), strict=True):
+                target.set(block, epoch)
             self.begin_epoch()  # the source blocks may be free now
 
     def grow(self, num_blocks: int) -> None:
@@ -103,6 +117,7 @@ class Table:
             rows = self.layout.new_table(num_blocks * self.page_size, self.device)
             rows[: len(self.rows)] = self.rows
         self.blocks.rows = rows
+        self.blocks.first_epochs += [0] * (num_blocks - len(self.blocks.first_epochs))
 
 
 def as_list(blocks: Any) -> Any:

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,10 +13,8 @@ import torch
 from routelake.capture.request import Counters, Request
 from routelake.capture.rows import ABORTED, Piece, RowChecker
 from routelake.capture.staging import Downloader, Staging
+from routelake.capture.writer_process import AnyWriter
 from routelake.lake.errors import InputError
-
-if TYPE_CHECKING:
-    from routelake.lake.writer import Writer
 
 logger = logging.getLogger("routelake.capture")
 
@@ -52,7 +50,7 @@ class Batch:
 
 
 class Worker:
-    def __init__(self, writer: "Writer", checker: RowChecker, device: torch.device) -> None:
+    def __init__(self, writer: AnyWriter, checker: RowChecker, device: torch.device) -> None:
         self.counters = Counters()
         self.tokens_done = 0
         self._writer = writer
