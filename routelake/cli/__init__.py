@@ -1,6 +1,7 @@
 """The `routelake` command. Each command imports what is heavy only when it runs."""
 
 import importlib
+import io
 import os
 import sys
 
@@ -40,6 +41,8 @@ def main(arguments: list[str] | None = None) -> None:
     )
     for name in COMMANDS:
         app.command(name)(getattr(importlib.import_module(f"{__name__}.{name}"), name))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # ids may be in a script that the terminal lacks
     try:
         app(arguments, prog_name="routelake")
     except BrokenPipeError:  # as with `| head`

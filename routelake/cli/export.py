@@ -9,10 +9,12 @@ from typing import Annotated
 import typer
 
 from routelake.cli.arguments import LakeUrl, RunName
+from routelake.cli.export_load import export_load, parse_labels
 from routelake.cli.terminal import console, note, progress_bar, visible
 from routelake.ingest.export import Layout, Selection, select, write_fastdeploy, write_npz
 from routelake.lake.errors import ConflictError, InputError
 from routelake.lake.lake import Lake
+from routelake.query.placement import LoadFilter
 
 
 class Format(StrEnum):
@@ -20,6 +22,8 @@ class Format(StrEnum):
     FASTDEPLOY_FUSED = "fastdeploy-fused"
     FASTDEPLOY_FLAT = "fastdeploy-flat"
     FASTDEPLOY_LAYERS = "fastdeploy-layers"
+    SGLANG = "sglang"
+    EPLB = "eplb"
 
 
 class Dtype(StrEnum):
@@ -47,11 +51,23 @@ def export(
         int | None, typer.Option(min=1, help="FastDeploy: rows in each file. The default is the longest request's.")
     ] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="FastDeploy: the ids' type, if not the narrowest.")] = None,
+    phase: Annotated[str | None, typer.Option(help="Load: only prompt or response tokens.")] = None,
+    label: Annotated[list[str] | None, typer.Option(help="Load: only this NAME=VALUE. May be repeated.")] = None,
+    source: Annotated[str | None, typer.Option(help="Load: only what this source wrote.")] = None,
+    policy_version: Annotated[int | None, typer.Option(help="Load: only this policy version.")] = None,
+    since: Annotated[str | None, typer.Option(help="Load: from this time on, as in '2026-03-01 14:00Z'.")] = None,
+    until: Annotated[str | None, typer.Option(help="Load: up to this time.")] = None,
 ) -> None:
-    """Write a run's routing as files that other programs read."""
+    """Write a run's routing, or its expert load (sglang, eplb), as files that other programs read."""
     if output_format not in _LAYOUTS and (max_model_len or dtype):
         raise InputError("--max-model-len and --dtype belong to the fastdeploy formats")
     ranges = step_ranges(steps)
+    load = LoadFilter(ranges, request or (), prefix, phase, parse_labels(label), source, policy_version, since, until)
+    if output_format in (Format.SGLANG, Format.EPLB):
+        export_load(Lake(lake).run(run), load, output, output_format is Format.SGLANG)
+        return
+    if load != LoadFilter(ranges, request or (), prefix):
+        raise InputError("--phase, --label, --source, --policy-version, --since and --until belong to sglang and eplb")
     selection = select(Lake(lake).run(run), request or (), prefix, ranges)
     _export_requests(selection, output, output_format, max_model_len, dtype)
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from routelake.cli.answers import open_lake
 from routelake.cli.arguments import LakeUrl
-from routelake.cli.sql import open_lake
 from routelake.cli.terminal import print_table
 from routelake.lake.lake import Lake
 

@@ -7,13 +7,15 @@ and a turn's last token may have turned out to be a response. Only those rows ar
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from routelake.lake import packing
-from routelake.lake.commit import Kind, among, of_kind
+from routelake.lake.commit import ID_COLUMNS, Kind, among, of_kind
 from routelake.lake.errors import FormatError
 from routelake.lake.fetch import Piece, files_of
 from routelake.lake.merge import Flags, Merged, merge
@@ -21,6 +23,7 @@ from routelake.lake.packing import PackedRows
 from routelake.lake.rollup import Rollup, Stretch
 from routelake.lake.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError
+from routelake.lake.store.files import FolderStore
 
 _STEPS = pa.schema([("rollup_file", pa.string()), ("step", pa.int64())])
 _FETCH_BYTES = 64 << 20  # of rows in memory at a time
@@ -96,9 +99,27 @@ class LiveRollups:
     def is_stale(self, key: str) -> bool:
         return any(key in by_file for _, by_file, _ in self._changes)
 
+    def corrections(self, key: str) -> frozenset[tuple[Any, ...]]:
+        """Where two snapshots of a run have equal corrections, `read` gives equal counts."""
+        return frozenset(
+            (sign, ids[rows.segment], rows.start, rows.stop, rows.response)
+            for (_, by_file, sign), ids in zip(self._changes, self._segment_ids, strict=True)
+            for rows in by_file.get(key, ())
+        )
+
+    @cached_property
+    def _segment_ids(self) -> list[dict[int, tuple[Any, ...]]]:
+        """For each kind of change, the permanent ids of its segments."""
+        found = []
+        for merged, by_file, _ in self._changes:
+            numbers = [rows.segment for each in by_file.values() for rows in each]
+            ids = merged.segments.select(ID_COLUMNS).take(np.array(numbers, np.int64)).to_pydict().values()
+            found.append(dict(zip(numbers, zip(*ids, strict=True), strict=True)))
+        return found
+
     def read(self, key: str) -> bytes:
         """The rollup file: as stored, or corrected."""
-        return self.load(key).encode() if self.is_stale(key) else self._snapshot.store.get(key)
+        return self.load(key).encode(stored=False) if self.is_stale(key) else self._snapshot.store.get(key)
 
     def load(self, key: str) -> Rollup:
         store = self._snapshot.store
@@ -142,8 +163,14 @@ class LiveRollups:
             stretches.append(stretch_of(rows, segment, words, versions))
             nbytes += words.nbytes
             if nbytes >= _FETCH_BYTES:
-                self._snapshot.fetcher.fill(pieces, columns)
+                self._fill(pieces, columns)
                 yield stretches
                 pieces, stretches, nbytes = [], [], 0
-        self._snapshot.fetcher.fill(pieces, columns)
+        self._fill(pieces, columns)
         yield stretches
+
+    def _fill(self, pieces: list[Piece], columns: list[str]) -> None:
+        """Callers work on several rollups at once. With no network to wait for, more threads only fight for the GIL."""
+        local = isinstance(self._snapshot.store, FolderStore)
+        for _, together in groupby(pieces, lambda piece: local and piece.file):
+            self._snapshot.fetcher.fill(together, columns)

@@ -77,9 +77,13 @@ class Bridge(fsspec.AbstractFileSystem):  # type: ignore[misc]
     protocol = PROTOCOL
     cachable = False
 
-    def __init__(self, folders: Mapping[str, Callable[[], Listing]]) -> None:
-        """Each listing begins with an empty file. DuckDB takes the columns from it, so planning fetches nothing."""
+    def __init__(self, folders: Mapping[str, Callable[[], Listing]], kept: object) -> None:
+        """Each listing begins with an empty file. DuckDB takes the columns from it, so planning fetches nothing.
+
+        The database owns its file system, so `kept` lives as long as it does.
+        """
         super().__init__()
+        self._kept = kept
         self._folders = {f"{PROTOCOL}://{folder}/*": listing for folder, listing in folders.items()}
         self._listed: dict[str, list[str]] = {}
         self._files: dict[str, Callable[[], Source]] = {}

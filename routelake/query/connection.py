@@ -16,10 +16,11 @@ from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
 from routelake.lake.snapshot import Snapshot
 from routelake.lake.store import open_store
+from routelake.lake.store.files import FolderStore
 from routelake.lake.threads import parallel_map
 from routelake.query.bridge import Bridge, Listing, Source, in_memory, run_partition
 from routelake.query.functions import Functions
-from routelake.query.tables import CATALOG_TABLES, RunTables, runs_table
+from routelake.query.tables import CATALOG_TABLES, RollupCache, RunTables, runs_table
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection, Statement
@@ -30,7 +31,6 @@ _NO_FILE = "file_id=-1"
 
 _SETTINGS = {
     "autoinstall_known_extensions": False,
-    "parquet_metadata_cache": True,  # `routing` opens a file once for each layer
     "dynamic_or_filter_threshold": 2048,  # up to this many spans name their files one by one, and not as a range
 }
 
@@ -48,7 +48,8 @@ def connect(lake: str | os.PathLike[str] | Lake) -> "DuckDBPyConnection":
 
 def connect_snapshots(snapshots: Sequence[Snapshot], settings: Mapping[str, Any] = {}) -> "DuckDBPyConnection":
     """Internal. A connection that shows these runs alone."""
-    return connect_tables([RunTables(snapshot, number) for number, snapshot in enumerate(snapshots)], settings)
+    rollups = RollupCache()
+    return connect_tables([RunTables(snapshot, number, rollups) for number, snapshot in enumerate(snapshots)], settings)
 
 
 def connect_tables(runs: Sequence[RunTables], settings: Mapping[str, Any] = {}) -> "DuckDBPyConnection":
@@ -61,9 +62,11 @@ def connect_tables(runs: Sequence[RunTables], settings: Mapping[str, Any] = {}) 
     folders |= {folder: partial(_list_tokens, runs, shape) for folder, shape in token_folders.items()}
     folders["expert_load"] = partial(_list_rollups, runs)
 
-    connection = duckdb.connect(config=_SETTINGS | dict(settings))
-    connection.register_filesystem(Bridge(folders))
-    Functions(runs).register(connection)
+    # Reads go through Python. With no network to wait for, more threads only fight for the GIL.
+    local = all(isinstance(run.snapshot.store, FolderStore) for run in runs)
+    connection = duckdb.connect(config=_SETTINGS | ({"async_threads": 2} if local else {}) | dict(settings))
+    connection.register_filesystem(Bridge(folders, kept=Functions(runs).register(connection)))
+    connection.execute("SET GLOBAL parquet_metadata_cache = true")  # `routing` opens a file once for each layer
     connection.execute("CREATE SCHEMA internal")
     connection.from_arrow(runs_table([run.snapshot for run in runs])).create("internal.runs")
     for statement in _statements(tuple(token_folders.items())):
@@ -88,7 +91,7 @@ def _list_rollups(runs: Sequence[RunTables]) -> Listing:
 @cache
 def _no_run() -> RunTables:
     store = open_store("memory://none")
-    return RunTables(Snapshot(store, _NO_RUN, Fetcher(store), CatalogState()), 0)
+    return RunTables(Snapshot(store, _NO_RUN, Fetcher(store), CatalogState()), 0, RollupCache())
 
 
 @cache

@@ -21,11 +21,14 @@ class Functions:
     def __init__(self, runs: Sequence[RunTables]) -> None:
         self._runs = {run.snapshot.manifest.name: run for run in runs}
 
-    def register(self, connection: "DuckDBPyConnection") -> None:
+    def register(self, connection: "DuckDBPyConnection") -> object:
+        """Keep the result while the database lives. A cursor outlives its connection, but holds no function."""
+        in_conflict, any_span, check = self._in_conflict, self._any_span, self._check
         create: Any = connection.create_function
-        create("routelake_in_conflict", self._in_conflict, ["VARCHAR", "VARCHAR"], "BOOLEAN", type="arrow")
-        create("routelake_any_span", self._any_span, ["VARCHAR"], "BOOLEAN")
-        create("routelake_check", self._check, ["VARCHAR"], "VARCHAR")
+        create("routelake_in_conflict", in_conflict, ["VARCHAR", "VARCHAR"], "BOOLEAN", type="arrow")
+        create("routelake_any_span", any_span, ["VARCHAR"], "BOOLEAN")
+        create("routelake_check", check, ["VARCHAR"], "VARCHAR")
+        return in_conflict, any_span, check
 
     def _in_conflict(self, runs: pa.Array, request_ids: pa.Array) -> pa.Array:
         """A conflict shows only in the token files, so they are read when a query asks for `status`, not before."""

@@ -1,7 +1,8 @@
 """One run's catalog, rollups and token files as the views read them. Nothing is worked out until a query needs it."""
 
 import json
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -17,14 +18,35 @@ from routelake.query.bridge import Listing, Source, in_memory, in_store
 
 CATALOG_TABLES = ("requests", "segments", "spans", "gaps", "rollups")
 _FILES_PER_RUN = 2**32
+_CACHED_BYTES = 512 << 20
+
+
+class RollupCache:
+    """Rollup files as they were fetched and corrected. Beyond `_CACHED_BYTES` the oldest go."""
+
+    def __init__(self) -> None:
+        self._files: dict[Hashable, Source] = {}
+        self._nbytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, rollups: LiveRollups, key: str, corrections: Hashable) -> Source:
+        if source := self._files.get((key, corrections)):
+            return source
+        source = in_memory(rollups.read(key))
+        with self._lock:
+            if self._files.setdefault((key, corrections), source) is source:
+                self._nbytes += source.size
+            while self._nbytes > _CACHED_BYTES and len(self._files) > 1:
+                self._nbytes -= self._files.pop(next(iter(self._files))).size
+        return source
 
 
 class RunTables:
     """`number` sets this run's file ids apart from those of the connection's other runs."""
 
-    def __init__(self, snapshot: Snapshot, number: int) -> None:
+    def __init__(self, snapshot: Snapshot, number: int, rollup_cache: RollupCache) -> None:
         self.snapshot = snapshot
-        self.number = number
+        self._rollup_cache = rollup_cache
         self._first_file = number * _FILES_PER_RUN
         self.catalog_file: Callable[[str], Source] = cache(self._encode)
 
@@ -75,12 +97,8 @@ class RunTables:
         return self._listing([partial(in_store, self.snapshot.store, file) for file in files_of(self._token_files)])
 
     def list_rollups(self) -> Listing:
-        return self._listing([partial(self._rollup_file, key) for key in self._rollup_files.to_pylist()])
-
-    @cached_property
-    def _rollup_file(self) -> Callable[[str], Source]:
-        """DuckDB asks for a file's size and opens it in separate calls, and a rollup is fetched whole for both."""
-        return cache(lambda key: in_memory(self._live_rollups.read(key)))
+        live, keys = self._live_rollups, self._rollup_files.to_pylist()
+        return self._listing([partial(self._rollup_cache.get, live, key, live.corrections(key)) for key in keys])
 
     @cached_property
     def _live_rollups(self) -> LiveRollups:

@@ -1,3 +1,5 @@
+import gc
+
 import duckdb
 import numpy as np
 import pytest
@@ -162,3 +164,9 @@ def test_names_and_labels_stay_text(tmp_path):
         assert connection.execute("SELECT run, request_id FROM requests WHERE run = ?", [name]).fetchall() == [
             (name, name)
         ]
+
+
+def test_a_cursor_outlives_its_connection(granite_lake):
+    cursor = routelake.connect(granite_lake).cursor()
+    gc.collect()
+    assert cursor.sql("SELECT sum(tokens) FROM expert_totals('grpo')").fetchall() == [(granite.load().sum(),)]

@@ -62,7 +62,7 @@ dead AS (
     SELECT
         run, 'dead_expert' AS kind, next_step AS step, layer, expert,
         tokens / picks_so_far * (all_picks - picks_so_far) AS value,
-        format('expert {} of layer {} has had no token, where {:.0f} were due', expert, layer, value) AS message
+        format('expert {} of layer {} got none of {:,} expected tokens', expert, layer, value::BIGINT) AS message
     FROM last_used
     JOIN (
         SELECT *, lead(step) OVER (PARTITION BY run, by_hour, layer ORDER BY period) AS next_step FROM layers

@@ -1,0 +1,48 @@
+"""The formats of `routelake export` that hold expert load."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from routelake.cli.answers import one_line_errors
+from routelake.cli.terminal import console, visible
+from routelake.ingest.export import replacing
+from routelake.lake.errors import InputError, needs_extra
+from routelake.lake.run import Run
+from routelake.query.placement import LoadFilter, computed_load
+
+
+def parse_labels(pairs: list[str] | None) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for pair in pairs or ():
+        name, equals, value = pair.partition("=")
+        if not name or not equals or name in labels:
+            raise InputError(f"--label takes NAME=VALUE, once for each name, not {pair!r}")
+        labels[name] = value
+    return labels
+
+
+def export_load(run: Run, wanted: LoadFilter, output: Path, for_sglang: bool) -> None:
+    """SGLang takes {"logical_count": [all layers, E]}, and EPLB's `rebalance_experts` a bare [MoE layers, E]."""
+    plain = ".json" if for_sglang else ".npy"
+    if output.suffix not in (plain, ".pt"):
+        raise InputError(f"--output must end in {plain} or .pt for this format, not {output.name!r}")
+    if output.suffix == ".pt":
+        with needs_extra("torch"):
+            import torch
+    with one_line_errors():
+        load = computed_load(run._snapshot(), wanted)
+    num_tokens = load[0].sum() // run.shape.top_k
+    if for_sglang:
+        routed, load = load, np.zeros((run.shape.num_layers, run.shape.num_experts), np.int64)
+        load[list(run.shape.moe_layers)] = routed
+    with replacing(output) as file:
+        if output.suffix == ".pt":
+            tensor = torch.from_numpy(load)
+            torch.save({"logical_count": tensor} if for_sglang else tensor, file)
+        elif for_sglang:
+            file.write(json.dumps({"logical_count": load.tolist()}).encode())
+        else:
+            np.save(file, load)
+    console().print(visible(f"Exported the load of {num_tokens:,} tokens, as {list(load.shape)}, to {output}."))

@@ -1,0 +1,1 @@
+"""The web app behind `routelake dashboard`. It imports no torch."""

@@ -1,0 +1,160 @@
+"""The SQL box. Queries run in a process of their own, because DuckDB's limits on time and memory have gaps.
+
+Each query gets a new connection that can read the lake's snapshot and nothing else, and cannot be reconfigured.
+"""
+
+import multiprocessing
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import duckdb
+import psutil
+
+from routelake.dashboard.live import LiveLake
+from routelake.lake.errors import InputError, RouteLakeError
+from routelake.lake.lake import Lake
+from routelake.query import results
+from routelake.query.bridge import PROTOCOL
+from routelake.query.connection import connect_tables
+
+_WATCH_SECONDS = 0.02
+_LOCK_DOWN = f"""
+SET http_proxy = 'none';  -- else it is the environment's, with any password, and shows in duckdb_settings()
+SET allowed_directories = ['{PROTOCOL}://'];
+SET enable_external_access = false;
+SET disabled_filesystems = 'LocalFileSystem';
+SET lock_configuration = true;
+"""
+_SETTINGS = {
+    "autoload_known_extensions": False,
+    "allow_persistent_secrets": False,
+    "temp_directory": "",
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 30.0
+    rows: int = 10_000
+    memory_bytes: int = 2 << 30  # on top of what the process holds before the query
+    result_bytes: int = 16 << 20
+
+
+@dataclass(frozen=True)
+class Result:
+    columns: list[str]
+    rows: list[tuple[Any, ...]]
+    truncated: bool
+
+
+class Sandbox:
+    """Runs one query at a time. The process stays for the next query, unless it broke a limit."""
+
+    def __init__(self, url: str, limits: Limits) -> None:
+        self._url = url
+        self._limits = limits
+        self._lock = threading.Lock()
+        self._worker: tuple[BaseProcess, Connection] | None = None
+
+    def run(self, query: str, cancelled: Callable[[], bool] = lambda: False) -> Result:
+        if not self._lock.acquire(timeout=self._limits.seconds):
+            raise InputError("the SQL box is busy with other queries: try again")
+        try:
+            reply = self._exchange(query, cancelled)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._lock.release()
+        if isinstance(reply, str):
+            raise InputError(reply)
+        return reply
+
+    def close(self) -> None:
+        if worker := self._worker:
+            self._worker = None
+            worker[0].kill()
+            worker[0].join()
+            worker[1].close()
+
+    def _exchange(self, query: str, cancelled: Callable[[], bool]) -> Result | str:
+        limits = self._limits
+        try:
+            process, pipe = self._worker if self._worker and self._worker[0].is_alive() else self._start()
+            usage = psutil.Process(process.pid)
+            max_bytes, deadline = usage.memory_info().rss + limits.memory_bytes, time.monotonic() + limits.seconds
+            pipe.send(query)
+            while not pipe.poll(_WATCH_SECONDS):
+                if cancelled():
+                    raise InputError("the query was cancelled")
+                if time.monotonic() > deadline:
+                    raise InputError(f"the query passed the limit of {limits.seconds:g} s; routelake sql has none")
+                if usage.memory_info().rss > max_bytes:
+                    raise InputError(_memory_message(limits))
+            reply: Result | str = pipe.recv()
+        except (EOFError, OSError, psutil.Error) as error:
+            raise InputError("the query's process ended before it could answer") from error
+        return reply
+
+    def _start(self) -> tuple[BaseProcess, Connection]:
+        self.close()
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs, self._url, self._limits), daemon=True)
+        process.start()
+        theirs.close()
+        self._worker = process, ours
+        ours.recv()  # it is ready: its imports count against no limit
+        return process, ours
+
+
+def _memory_message(limits: Limits) -> str:
+    return f"the query passed the limit of {limits.memory_bytes >> 20:,} MiB of memory; routelake sql has none"
+
+
+def _serve(pipe: Connection, url: str, limits: Limits) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the server hears Ctrl-C too, and ends this process
+    live = LiveLake(Lake(url))
+    pipe.send(None)
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            query = pipe.recv()
+            try:
+                pipe.send(_execute(live, query, limits))
+            except duckdb.OutOfMemoryException:
+                pipe.send(_memory_message(limits))
+            except (duckdb.Error, RouteLakeError) as error:
+                pipe.send(str(error).split("\n\nAt:")[0][:2000])  # with DuckDB's pointer into the query
+
+
+def _execute(live: LiveLake, query: str, limits: Limits) -> Result:
+    settings = _SETTINGS | {"memory_limit": f"{limits.memory_bytes * 3 // 4}B"}
+    with connect_tables([each.tables for each in live.look(0).values()], settings) as connection:
+        connection.execute(_LOCK_DOWN)
+        statements = connection.extract_statements(query)
+        if len(statements) != 1:
+            raise InputError(f"the SQL box takes one statement, not {len(statements)}")
+        if not _reads_only(statements[0]):
+            raise InputError("the SQL box is read-only: it takes SELECT, FROM, PIVOT, DESCRIBE, SHOW and EXPLAIN")
+        connection.execute(statements[0])
+        columns, rows, size = results.columns_of(connection), list[tuple[Any, ...]](), 0
+        for row in results.rows_of(connection):
+            size += len(results.to_json(row))
+            if len(rows) == limits.rows or size > limits.result_bytes:
+                return Result(columns, rows, truncated=True)
+            rows.append(row)
+        return Result(columns, rows, truncated=False)
+
+
+def _reads_only(statement: duckdb.Statement) -> bool:
+    """This is for a clear message. Whatever slips by could change only a connection that is then thrown away."""
+    first_word = statement.query.split(None, 1)[0].upper()
+    is_pivot = statement.type.name == "MULTI" and first_word in ("PIVOT", "SELECT", "FROM", "WITH")
+    return is_pivot or statement.type.name in ("SELECT", "EXPLAIN")

@@ -1,0 +1,2 @@
+FROM compare_layers($run, $other{filters})
+ORDER BY layer

@@ -1,0 +1,4 @@
+FROM alerts
+WHERE true
+    AND run = $run
+ORDER BY run, kind, step DESC, layer, expert

@@ -1,0 +1,5 @@
+SELECT DISTINCT unnest(map_entries(labels), recursive := true)
+FROM expert_load
+WHERE run = $run AND expert = 0
+ORDER BY ALL
+LIMIT 1000

@@ -1,0 +1,1 @@
+FROM requests WHERE run = $run AND request_id = $request

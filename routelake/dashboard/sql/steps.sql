@@ -1,0 +1,1 @@
+FROM steps WHERE run = $run ORDER BY step

@@ -1,0 +1,27 @@
+// Calls to the server.
+import { encode } from "./state.js";
+
+export async function call(url, options) {
+  let response;
+  try {
+    response = await fetch(url, options);
+  } catch (error) {
+    throw error.name === "AbortError" ? error : new Error("The dashboard's server does not answer.");
+  }
+  if (response.ok) return response;
+  const isJson = response.headers.get("content-type")?.includes("json");
+  throw new Error(isJson ? (await response.json()).error : await response.text());
+}
+
+export const chartUrl = (name, values) => `api/charts/${name}${encode(values)}`;
+
+// A chart's rows as objects, and its query.
+export async function fetchChart(name, values, signal) {
+  const { columns, rows, query } = await (await call(chartUrl(name, values), { signal })).json();
+  const toObject = (row) => {
+    const object = {};
+    for (let index = 0; index < row.length; index++) object[columns[index]] = row[index];
+    return object;
+  };
+  return { rows: rows.map(toObject), query };
+}

@@ -1,0 +1,106 @@
+// A card holds one chart: its data, its query, its download, and its loading, empty and error states.
+import { chartUrl, fetchChart } from "./api.js";
+import { plotly } from "./plots.js";
+import { el, link } from "./ui.js";
+
+// Fetches a chart's rows. It asks again only when the question or `version` has changed.
+export class Feed {
+  #key;
+  #controller;
+  #pending;
+
+  get(name, values, version) {
+    const key = `${chartUrl(name, values)} ${version}`;
+    if (key !== this.#key) {
+      this.stop();
+      this.#key = key;
+      this.#controller = new AbortController();
+      this.#pending = fetchChart(name, values, this.#controller.signal);
+      this.#pending.catch(() => key === this.#key && (this.#key = undefined));
+    }
+    return this.#pending;
+  }
+
+  stop() {
+    this.#controller?.abort();
+    this.#key = undefined;
+  }
+}
+
+export class Card {
+  #feed = new Feed();
+  #options;
+  #turn = 0;
+  #url;
+  #drawn;
+
+  // With a `height` the body is a plot of at least that many pixels, else it is as high as its content.
+  constructor(options) {
+    const { chart, title, note, height, classes = "", tools = [] } = (this.#options = options);
+    this.title = el("h2", {}, title);
+    this.note = el("p", {}, note);
+    this.body = el("div", { class: `body ${height ? "plot" : "flowing"}` });
+    this.notice = el("div", { class: "notice" }, "Loading…");
+    this.query = el("div", { class: "query", hidden: "" });
+    this.download = el("a", { download: "", title: "Download this chart's data" }, "CSV");
+    const toggle = el("button", { "aria-expanded": "false", title: "Show this chart's query" }, "SQL");
+    toggle.onclick = () => toggle.setAttribute("aria-expanded", !(this.query.hidden = !this.query.hidden));
+    this.node = el(
+      "section",
+      { class: `card ${classes}`, "data-chart": chart, "data-state": "loading", style: height && `--height: ${height}px` },
+      el("header", {}, el("div", {}, this.title, this.note), tools, toggle, this.download),
+      this.query,
+      el("div", { class: "stage" }, this.body, this.notice),
+    );
+  }
+
+  // `draw(rows)` runs when the rows, the theme or `look` have changed. The result is the rows, or nothing on an error.
+  async load(values, { version, theme }, draw, look = "") {
+    const { chart, empty, height } = this.#options;
+    const turn = ++this.#turn;
+    const url = chartUrl(chart, values);
+    if (url !== this.#url) this.node.setAttribute("aria-busy", "true"); // new commits arrive without a flicker
+    if (url !== this.#url && this.node.dataset.state !== "ready") this.#say("loading", "Loading…");
+    this.#url = url;
+    this.download.href = chartUrl(chart, { ...values, format: "csv" });
+    try {
+      const answer = await this.#feed.get(chart, values, version);
+      if (height && answer.rows.length) await plotly;
+      if (turn !== this.#turn) return answer.rows;
+      if (answer !== this.#drawn?.answer || `${theme} ${look}` !== this.#drawn.look) {
+        const open = link({ page: "sql", query: answer.query.trim() }, "Open in the SQL box");
+        this.query.replaceChildren(el("pre", {}, answer.query.trim()), open);
+        this.#say(answer.rows.length ? "ready" : "empty", empty);
+        if (answer.rows.length) await draw(answer.rows);
+        this.#drawn = { answer, look: `${theme} ${look}` };
+      }
+      return answer.rows;
+    } catch (error) {
+      if (turn !== this.#turn || error.name === "AbortError") return undefined;
+      this.#drawn = undefined;
+      const onclick = () => this.load(values, { version, theme }, draw, look);
+      this.#say("error", el("span", { role: "alert" }, error.message), el("button", { onclick }, "Try again"));
+    } finally {
+      if (turn === this.#turn) this.node.removeAttribute("aria-busy");
+    }
+  }
+
+  // Show a message in place of the chart.
+  rest(...message) {
+    this.stop();
+    this.#url = this.#drawn = undefined;
+    this.node.removeAttribute("aria-busy");
+    this.download.removeAttribute("href");
+    this.#say("empty", ...message);
+  }
+
+  stop() {
+    this.#turn++;
+    this.#feed.stop();
+  }
+
+  #say(state, ...message) {
+    this.node.dataset.state = state;
+    this.notice.replaceChildren(...(state === "ready" ? [] : message));
+  }
+}

@@ -1,0 +1,87 @@
+// Two runs, or two steps, side by side.
+import { Card, Feed } from "../card.js";
+import { colour, colourBar, countAxis, expertMap, plot } from "../plots.js";
+import { cellFilters, change } from "../state.js";
+import { choice, el, labelOptions, numberField, phaseChoice, runOptions, sum, whole } from "../ui.js";
+
+const NO_LOAD = "No routing matches these filters.";
+
+function drawChange(node, rows) {
+  const sizes = rows.map((row) => Math.abs(row.change)).sort((a, b) => a - b);
+  const reach = Math.max(sizes[Math.floor(0.99 * sizes.length)], 0.05); // a few outliers would wash out the rest
+  const scale = {
+    value: (row) => row.change,
+    hover: (row) => `from ${row.ratio_a.toFixed(2)}× to ${row.ratio_b.toFixed(2)}×`,
+    zmin: -reach, zmax: reach, colorbar: colourBar({ tickformat: "+.2~f" }),
+  };
+  return expertMap(node, rows, { scale });
+}
+
+function perLayer(node, rows, series, yaxis) {
+  const x = rows.map(({ layer }) => layer);
+  const traces = series.map(({ column, ...trace }) => ({ x, y: rows.map((row) => row[column]), ...trace }));
+  return plot(node, traces, { xaxis: { ...countAxis("layer", x.length), showgrid: false }, yaxis, hovermode: "x unified", showlegend: series.length > 1 });
+}
+
+export function comparePage(run) {
+  const [runA, runB] = [choice("Run A", [], { step_a: null }), choice("Run B", [], { step_b: null })];
+  const [stepA, stepB] = [numberField("Step A", "step_a", "all"), numberField("Step B", "step_b", "all")];
+  const [phase, label] = [phaseChoice(), choice("Label")];
+  const height = Math.max(360, 5 * run.moe_layers.length + 50);
+  const [mapA, mapB] = [0, 1].map(() => new Card({ chart: "heatmap", note: "Tokens over the layer's mean", height, classes: "span-6", empty: NO_LOAD }));
+  const difference = new Card({ chart: "difference", title: "B minus A", note: "The change of load, in units of the layer's mean", height, classes: "span-6 tall", empty: NO_LOAD });
+  const drift = new Card({ chart: "drift", title: "Drift", note: "Jensen-Shannon divergence of the load, in nats", height: 160, classes: "span-6", empty: NO_LOAD });
+  const agreement = new Card({ chart: "agreement", title: "Agreement on the same tokens", height: 160, classes: "span-6", empty: "These runs have no request id in common here." });
+  const [labels, steps] = [new Feed(), new Feed()];
+  let scan = {};
+
+  function drawAgreement(rows) {
+    const skipped = sum(rows, "skipped") ? `; ${whole(sum(rows, "skipped"))} skipped, as the tokens differ` : "";
+    agreement.note.textContent = `${whole(sum(rows, "compared"))} choices of routers, compared as sets${skipped}`;
+    const line = (column, name, tone) => ({ column, name, mode: "lines+markers", line: { color: colour(tone) }, hovertemplate: "%{y:.2%}" });
+    return perLayer(agreement.body, rows, [line("overlap", "experts in common", "blue"), line("same_set", "same set", "orange")], { tickformat: ".1~%" });
+  }
+
+  async function update(state, context) {
+    const rowsOf = (feed, chart) => feed.get(chart, { run: run.name }, context.version).then(({ rows }) => rows, () => []);
+    const search = location.search;
+    const [labelRows, stepRows] = await Promise.all([rowsOf(labels, "labels"), rowsOf(steps, "steps")]);
+    if (search !== location.search) return;
+    if (state.other === undefined) {
+      // Until something is chosen, the run's first step stands against its newest.
+      const numbered = stepRows.filter(({ step }) => step !== null);
+      const ends = { other: run.name, step_a: numbered[0]?.step, step_b: numbered.at(-1)?.step };
+      return change({ ...ends, ...state }, true);
+    }
+    runA.show(state, runOptions(context.lake));
+    runB.show(state, runOptions(context.lake, "other"));
+    label.show(state, labelOptions(state, labelRows));
+    for (const control of [stepA, stepB, phase]) control.show(state);
+
+    const both = { ...context, version: `${context.version} ${context.lake.runs.find(({ name }) => name === state.other)?.version}` };
+    const pair = { run: run.name, other: state.other, ...cellFilters(state) };
+    const atSteps = { ...pair, step_a: state.step_a, step_b: state.step_b };
+    const side = (card, letter, name, step) => {
+      card.title.textContent = `${letter}: ${name}, ${step === undefined ? "all steps" : `step ${step}`}`;
+      return card.load({ run: name, first_step: step, last_step: step, ...cellFilters(state) }, both, (rows) => expertMap(card.body, rows));
+    };
+    const bar = { column: "js_divergence", type: "bar", name: "divergence", marker: { color: colour("blue") }, hovertemplate: "%{y:.3g}" };
+    await Promise.all([
+      side(mapA, "A", run.name, state.step_a),
+      side(mapB, "B", state.other, state.step_b),
+      difference.load(atSteps, both, (rows) => drawChange(difference.body, rows)),
+      drift.load(atSteps, both, (rows) => perLayer(drift.body, rows, [bar], { rangemode: "tozero", exponentformat: "e" })),
+    ]);
+    if (search !== location.search) return;
+
+    // This one scans both runs' tokens, so it waits to be asked, and is not repeated for each new commit.
+    if (scan.search !== search) scan = { search, version: both.version };
+    if (state.other === run.name) agreement.rest("Choose two runs over the same tokens, such as a rollout and its trainer's pass.");
+    else if (!state.tokens) agreement.rest(el("button", { onclick: () => change({ tokens: "1" }) }, "Compare token by token"));
+    else agreement.load({ ...pair, first_step: state.step_a, last_step: state.step_a }, { ...both, version: scan.version }, drawAgreement);
+  }
+
+  const cards = [mapA, mapB, difference, drift, agreement];
+  const bar = el("div", { class: "bar" }, [runA, stepA, runB, stepB, phase, label].map(({ node }) => node));
+  return { nodes: [bar, ...cards.map(({ node }) => node)], parts: [...cards, labels, steps], update };
+}

@@ -1,0 +1,78 @@
+// All runs.
+import { Card } from "../card.js";
+import { colour, literal, localTime, plot } from "../plots.js";
+import { ago, badge, compact, decimal, el, link, percent, plain, refill, shapeOf, sum, table, tiles, whole } from "../ui.js";
+import { alertsCard, drawAlerts } from "./alerts.js";
+
+const RATE_SECONDS = 300;
+const SERIES = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"]; // Okabe and Ito's
+
+// Tokens a second over the last five minutes, or since the first capture within them.
+function rate(minutes, now) {
+  const recent = minutes.filter(({ minute }) => Date.parse(minute) / 1000 > now - RATE_SECONDS);
+  const began = Math.min(...recent.map((row) => Date.parse(row.first_capture) / 1000));
+  const older = recent.length < minutes.length ? Math.ceil((now - RATE_SECONDS) / 60) * 60 : began;
+  return recent.length ? sum(recent, "tokens") / Math.max(now - older, 10) : 0;
+}
+
+function drawIngest(node, rows) {
+  const newest = rows.reduce((most, { minute }) => Math.max(most, Date.parse(minute)), 0);
+  const recent = rows.filter(({ minute }) => Date.parse(minute) > newest - 3 * 3_600_000);
+  const oldest = recent.reduce((least, { minute }) => Math.min(least, Date.parse(minute)), newest - 15 * 60_000);
+  const traces = [...new Set(recent.map(({ run }) => run))].map((run, index) => {
+    const own = recent.filter((row) => row.run === run);
+    return {
+      type: "bar", name: literal(run), width: 50_000, hovertemplate: "%{y:,} tokens",
+      x: own.map(({ minute }) => localTime(minute)), y: own.map(({ tokens }) => tokens),
+      marker: { color: SERIES[index] ?? colour("muted") },
+    };
+  });
+  const xaxis = { showgrid: false, type: "date", range: [oldest - 60_000, newest + 60_000].map(localTime) };
+  return plot(node, traces, { xaxis, barmode: "stack", hovermode: "x unified", showlegend: true });
+}
+
+export function overviewPage() {
+  const totals = tiles("Runs", "Tokens", "Ingest rate", "Coverage", "Alerts");
+  const runs = new Card({ chart: "runs", title: "Runs", empty: "There are no runs." });
+  const ingest = new Card({ chart: "ingest", title: "Ingest", note: "Tokens captured in each minute", height: 250, classes: "span-6", empty: "Nothing has been captured yet." });
+  const alerts = alertsCard("span-6");
+
+  function drawRuns(rows, lake) {
+    const shapes = new Map(lake.runs.map((run) => [run.name, shapeOf(run)]));
+    const isActive = (row) => lake.now - Date.parse(row.captured_at) / 1000 < RATE_SECONDS;
+    const columns = [
+      ["Run", (row) => link({ page: "run", run: row.run }, el("b", {}, row.run))],
+      ["State", (row) => (row.finished ? badge("finished") : isActive(row) ? badge("active", "on") : badge("idle"))],
+      ["Model", (row) => [row.model, el("div", { class: "muted" }, shapes.get(row.run))]],
+      ["Requests", (row) => whole(row.requests), true],
+      ["Tokens", (row) => whole(row.tokens), true],
+      ["Last step", (row) => plain(row.last_step), true],
+      ["Reward", (row) => decimal(row.mean_reward), true],
+      ["Coverage", (row) => percent(row.coverage), true],
+      ["Last capture", (row) => ago(row.captured_at, lake.now), true],
+    ];
+    refill(runs.body, table(columns, rows));
+  }
+
+  async function update(state, { lake, theme }) {
+    const context = { theme, version: lake.runs.map((run) => run.version).join() };
+    totals.set("Runs", whole(lake.runs.length), `${lake.runs.filter((run) => run.finished).length} finished`);
+    await Promise.all([
+      runs.load({}, context, (rows) => drawRuns(rows, lake), Math.floor(lake.now / 30)).then((rows) => {
+        if (!rows) return;
+        const [missing, routed] = [sum(rows, "missing_tokens"), sum(rows, "routed_tokens")];
+        totals.set("Tokens", compact(sum(rows, "tokens")), `in ${whole(sum(rows, "requests"))} requests`);
+        totals.set("Coverage", percent(routed / (routed + missing)), `${whole(missing)} tokens without routing`, missing > 0);
+      }),
+      ingest.load({}, context, (rows) => drawIngest(ingest.body, rows)).then((rows) => {
+        if (rows) totals.set("Ingest rate", compact(rate(rows, lake.now)), "tokens a second, last 5 minutes");
+      }),
+      alerts.load({}, context, (rows) => drawAlerts(alerts, rows, true)).then((rows) => {
+        const affected = new Set(rows?.map(({ run }) => run)).size;
+        if (rows) totals.set("Alerts", whole(rows.length), `in ${affected} of ${lake.runs.length} runs`, affected > 0);
+      }),
+    ]);
+  }
+
+  return { nodes: [totals.node, runs.node, ingest.node, alerts.node], parts: [runs, ingest, alerts], update };
+}

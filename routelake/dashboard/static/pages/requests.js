@@ -1,0 +1,34 @@
+// A run's requests, to pick one from.
+import { Card } from "../card.js";
+import { change, stepFilters } from "../state.js";
+import { badge, choice, decimal, el, link, numberField, pairs, plain, refill, runOptions, table, whole } from "../ui.js";
+
+export function requestsPage(run) {
+  const runs = choice("Run", [], { first_step: null, last_step: null });
+  const [first, last] = [numberField("From step", "first_step", "first"), numberField("To step", "last_step", "newest")];
+  const search = el("input", { type: "search", name: "search", onchange: () => change({ search: search.value || null }) });
+  const list = new Card({ chart: "requests", title: "Requests", note: "The newest 200 that match", empty: "No request matches." });
+  const missing = (row) => row.tokens - 1 - row.routed_tokens;
+  const columns = [
+    ["Request", (row) => link({ page: "request", run: run.name, request: row.request_id }, row.request_id)],
+    ["Labels", (row) => pairs(row.labels)],
+    ["Ended by", (row) => row.finish_reason ?? "–"],
+    ["Step", (row) => plain(row.step), true],
+    ["Tokens", (row) => whole(row.tokens), true],
+    ["Without routing", (row) => (missing(row) > 0 ? badge(whole(missing(row)), "warn") : "0"), true],
+    ["Segments", (row) => whole(row.segments), true],
+    ["Reward", (row) => decimal(row.reward), true],
+  ];
+  let searched;
+
+  function update(state, context) {
+    runs.show(state, runOptions(context.lake));
+    for (const control of [first, last]) control.show(state);
+    if (state.search !== searched) search.value = (searched = state.search) ?? "";
+    const values = { run: run.name, search: state.search, ...stepFilters(state) };
+    return list.load(values, context, (rows) => refill(list.body, table(columns, rows)));
+  }
+
+  const bar = el("div", { class: "bar" }, runs.node, first.node, last.node, el("label", {}, "Id contains", search));
+  return { nodes: [bar, list.node], parts: [list], update };
+}

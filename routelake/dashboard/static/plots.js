@@ -1,0 +1,138 @@
+// Plotly, in the page's colours.
+
+// The bundle takes a while to start, and the first queries run meanwhile.
+export const plotly = new Promise((resolve, reject) => {
+  const script = Object.assign(document.createElement("script"), { src: "plotly.min.js", onload: resolve });
+  script.onerror = () => reject(new Error("The chart library did not load. Reload the page."));
+  document.head.append(script);
+});
+
+export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+// Plotly reads tags and entities in every label.
+export const literal = (text) => String(text).replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
+
+// A token's text, with its white space made visible.
+export const tokenLabel = ({ text, token_id }) =>
+  text?.replace(/\n/g, "↵").replace(/\t/g, "→").replace(/ /g, "·") ?? `#${token_id ?? "?"}`;
+
+// Plotly shows times as they are written, so they are written in the reader's zone.
+export function localTime(time) {
+  const date = new Date(time);
+  return new Date(date - 60_000 * date.getTimezoneOffset()).toISOString().slice(0, 19);
+}
+
+const resizes = new ResizeObserver((entries) => {
+  for (const { target, contentRect } of entries) {
+    const { width, height } = target._fullLayout ?? {};
+    const moved = Math.abs(contentRect.width - width) > 1 || Math.abs(contentRect.height - height) > 1;
+    if (moved && contentRect.width) Plotly.Plots.resize(target);
+  }
+});
+
+export async function plot(node, traces, { xaxis, yaxis, ...layout }, onClick) {
+  const axis = ({ title, ...given } = {}) => ({
+    gridcolor: colour("grid"), zeroline: false, showline: false, ticks: "", ticklabelstandoff: 4, automargin: true,
+    title: { text: title, standoff: 6 }, ...given,
+  });
+  await Plotly.react(
+    node,
+    traces,
+    {
+      paper_bgcolor: "rgba(0,0,0,0)",
+      plot_bgcolor: "rgba(0,0,0,0)",
+      font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: colour("muted") },
+      hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("text") }, align: "left" },
+      margin: { l: 48, r: 12, t: 8, b: 38 },
+      showlegend: false,
+      legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+      uirevision: location.search, // a zoom outlives new commits
+      xaxis: axis(xaxis),
+      yaxis: axis(yaxis),
+      ...layout,
+    },
+    { displayModeBar: false, showTips: false },
+  );
+  resizes.observe(node);
+  node.removeAllListeners("plotly_click");
+  if (onClick) node.on("plotly_click", ({ points }) => onClick(points[0]));
+}
+
+export function purge(root) {
+  for (const node of root.querySelectorAll(".js-plotly-plot")) {
+    resizes.unobserve(node);
+    Plotly.purge(node);
+  }
+}
+
+// Whole numbers only, however few there are.
+export const countAxis = (title, span) => ({ title, tickformat: "d", dtick: span <= 8 ? 1 : undefined });
+
+// Lines over steps or over time. Each is {name, y, tone, hover}.
+export function lines(node, rows, series, yaxis = {}, shapes = []) {
+  const inTime = typeof rows[0].period === "string";
+  const x = rows.map(({ period }) => (inTime ? localTime(period) : period));
+  const traces = series.map(({ name, y, tone, hover = "%{y:.3f}", customdata }) => ({
+    x, y, name, customdata,
+    mode: rows.length > 30 ? "lines" : "lines+markers",
+    line: { color: colour(tone), width: 1.8 },
+    marker: { size: 5 },
+    hovertemplate: hover,
+  }));
+  const xaxis = { showgrid: false, ...(inTime ? {} : countAxis("step", x.at(-1) - x[0])) };
+  return plot(node, traces, { xaxis, yaxis, shapes, hovermode: "x unified", showlegend: series.length > 1 });
+}
+
+export const levelLine = (y) => ({
+  type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: colour("muted"), width: 1, dash: "dot" },
+});
+
+export const colourBar = (given) => ({ thickness: 10, outlinewidth: 0, xpad: 6, ypad: 0, ...given });
+export const diverging = () => ["cold-2", "cold-1", "even", "hot-1", "hot-2"].map((name, n) => [n / 4, colour(name)]);
+
+// Rows with a `layer`, as a list for each layer from the first to the last. A dense layer's is empty.
+export function byLayer(rows) {
+  const first = rows.reduce((least, { layer }) => Math.min(least, layer), Infinity);
+  const lists = [];
+  for (const row of rows) (lists[row.layer - first] ??= []).push(row);
+  return { y: Array.from(lists, (_, index) => first + index), lists: Array.from(lists, (list) => list ?? []) };
+}
+
+export const layerAxis = (y) => ({ ...countAxis("layer", y.length), range: [y.at(-1) + 0.5, y[0] - 0.5], showgrid: false });
+
+// Layers by experts. Unless `scale` says otherwise, the colour is the load over the layer's mean, in doublings.
+export function expertMap(node, rows, { sorted, chosen, onClick, scale } = {}) {
+  const { y, lists } = byLayer(rows);
+  if (sorted) for (const list of lists) list.sort((a, b) => b.tokens - a.tokens);
+  const width = Math.max(...lists.map((list) => list.length));
+  const gap = node.clientWidth / width >= 12 ? 1 : 0;
+  const { value, hover, ...range } = scale ?? {
+    value: ({ ratio }) => Math.log2(Math.max(ratio, 0.25)),
+    hover: ({ ratio, tokens }) => `${ratio.toFixed(2)}× the layer's mean, ${tokens} tokens`,
+    zmin: -2,
+    zmax: 2,
+    colorbar: colourBar({ tickvals: [-2, -1, 0, 1, 2], ticktext: ["≤ ¼×", "½×", "even", "2×", "≥ 4×"] }),
+  };
+  const cells = {
+    type: "heatmap", y, xgap: gap, ygap: gap, colorscale: diverging(), hoverongaps: false, ...range,
+    x: Array.from({ length: width }, (_, column) => column),
+    z: lists.map((list) => list.map(value)),
+    text: lists.map((list) => list.map((row) => `layer ${row.layer}, expert ${row.expert}<br>${hover(row)}`)),
+    hovertemplate: "%{text}<extra></extra>",
+  };
+  // Where cells are slivers, crosses would hide them.
+  const idle = gap ? lists.flatMap((list) => list.flatMap((row, x) => (row.tokens === 0 ? [[x, row.layer]] : []))) : [];
+  const crosses = {
+    x: idle.map(([x]) => x), y: idle.map(([, layer]) => layer), mode: "markers", hoverinfo: "skip",
+    marker: { symbol: "x-thin", size: 6, line: { width: 1.5, color: colour("card") } },
+  };
+  const column = chosen ? (lists[chosen.layer - y[0]]?.findIndex((row) => row.expert === chosen.expert) ?? -1) : -1;
+  const [reachX, reachY] = gap ? [0.5, 0.5] : [width / 200, 1];
+  const shapes = column < 0 ? [] : [{
+    type: "rect", x0: column - reachX, x1: column + reachX, y0: chosen.layer - reachY, y1: chosen.layer + reachY,
+    line: { color: colour("text"), width: 2 },
+  }];
+  const xaxis = { ...countAxis(sorted ? "experts, busiest first" : "expert", width), range: [-0.5, width - 0.5], showgrid: false };
+  const pick = (point) => onClick?.(lists[point.y - y[0]][point.x]);
+  return plot(node, [cells, crosses], { xaxis, yaxis: layerAxis(y), shapes }, pick);
+}

@@ -1,0 +1,145 @@
+"""`routelake sql`, `stats`, and the formats of `export` that hold expert load."""
+
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_array_equal
+
+import routelake
+from routelake.cli import main
+from tests.query import granite
+
+
+@pytest.fixture
+def cli(capsysbinary):
+    """Run a command, and return its exit status, output and errors."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        out, err = capsysbinary.readouterr()
+        return ended.value.code, out if out.startswith(b"PAR1") else out.decode(), err.decode()
+
+    return run
+
+
+def test_each_format_holds_the_same_rows(cli, granite_lake):
+    query = "SELECT run, requests FROM runs"
+    expected = [{"run": "grpo", "requests": 32}, {"run": "trainer", "requests": 12}]
+    out = {name: cli("sql", granite_lake, query, "--format", name)[1] for name in ("table", "csv", "json", "parquet")}
+    assert json.loads(out["json"]) == pq.read_table(io.BytesIO(out["parquet"])).to_pylist() == expected
+    assert out["csv"].split() == ["run,requests", "grpo,32", "trainer,12"]
+    assert out["table"].split()[-4:] == ["grpo", "32", "trainer", "12"]
+
+
+def test_csv_keeps_text_from_becoming_a_formula(cli, granite_lake):
+    query = """SELECT '=1+1' AS "@name", '+cmd', ' -2', E'\\t=x', -2, 'a=b'"""
+    header, row = csv.reader(io.StringIO(cli("sql", granite_lake, query, "--format", "csv")[1]))
+    assert (header[0], row) == ("'@name", ["'=1+1", "'+cmd", "' -2", "'\t=x", "-2", "a=b"])
+
+
+def test_a_bad_query_is_one_line(cli, granite_lake):
+    status, _, err = cli("sql", granite_lake, "FROM balance('nope')")
+    assert status == 1 and err.count("\n") == 1 and "there is no run 'nope'" in err
+
+
+def shell(lake, home, *lines):
+    """Type each line at a prompt of the shell on a terminal, and return all that it printed."""
+    pty = pytest.importorskip("pty")
+    ours, theirs = pty.openpty()
+    settings = os.environ | {"XDG_STATE_HOME": str(home), "TERM": "dumb", "INPUTRC": os.devnull}
+    command = [sys.executable, "-m", "routelake", "sql", str(lake), "--format", "csv"]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=settings) as process:
+        os.close(theirs)
+        seen = b""
+        for number, line in enumerate([*lines, ".quit"]):
+            while seen.count(b"routelake> ") + seen.count(b"    ... ") <= number:
+                seen += os.read(ours, 65536)
+            os.write(ours, ((line() if callable(line) else line) + "\n").encode())
+        assert process.wait(30) == 0
+    os.close(ours)
+    return seen.decode()
+
+
+def test_the_shell_survives_errors_refreshes_and_keeps_its_history(tmp_path):
+    lake = routelake.Lake(tmp_path / "lake")
+
+    def add_a_run():
+        lake.create_run("arrived", granite.SHAPE)
+        return ".refresh"
+
+    lines = ["FROM nowhere;", "SELECT 'a;", "b' AS text; -- done", ".macros", add_a_run, "SELECT run FROM run\t;"]
+    seen = shell(lake.url, tmp_path, *lines)
+    assert "nowhere does not exist" in seen and '"a;\r\nb"' in seen and "coactivation" in seen and "arrived" in seen
+    assert "arrived" in shell(lake.url, tmp_path, "\x1b[A\x1b[A")  # up, past .quit
+
+
+def test_stats_prints_the_summary_the_heatmap_and_the_alerts(cli, granite_lake):
+    status, out, _ = cli("stats", granite_lake, "--run", "grpo")
+    lines = [" ".join(line.split()) for line in out.splitlines()]
+    assert status == 0 and {"requests 32", "tokens 4,832", "steps 4, from 0 to 3", "Alerts: 1"} <= set(lines)
+    assert "coverage 99.90% (5 tokens without routing)" in lines
+    load = granite.load()
+    marks = np.array(list("·░▒▓█"))[np.digitize(load / load.mean(axis=1, keepdims=True), [0.25, 0.75, 1.25, 2])]
+    assert {f"{layer} {''.join(mark * 2 for mark in row)}" for layer, row in enumerate(marks)} <= set(lines)
+
+
+def test_stats_of_an_empty_run_says_so(cli, tmp_path):
+    routelake.Lake(tmp_path).create_run("new", granite.SHAPE)
+    status, out, _ = cli("stats", tmp_path)
+    assert status == 0 and "holds no routing yet" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "wanted", "filters"),
+    [
+        ([], lambda r: True, {}),
+        (["--steps", "0,2-", "--phase", "prompt"], lambda r: r.step != 1, {"phase": "prompt"}),
+        (
+            ["--label", "domain=math", "--source", "engine-0"],
+            None,
+            {"labels": {"domain": "math"}, "source": "engine-0"},
+        ),
+        (["--prefix", "request-1", "--policy-version", "1"], lambda r: "-1" in r.request_id, {"policy_version": 1}),
+        (["--request", "request-3", "--label", "sample=1"], lambda r: r.request_id == "request-3", {}),
+    ],
+)
+def test_eplb_gets_the_filtered_load_without_cached_rows(cli, granite_lake, tmp_path, arguments, wanted, filters):
+    path = tmp_path / "load.npy"
+    assert cli("export", granite_lake, "--run", "grpo", "--format", "eplb", "-o", path, *arguments)[0] == 0
+    assert_array_equal(np.load(path), granite.load(list(filter(wanted, granite.rollouts())), cached=False, **filters))
+
+
+def test_sglang_gets_a_row_for_dense_layers_and_eplb_does_not(cli, tmp_path):
+    torch = pytest.importorskip("torch")
+    with routelake.Lake(tmp_path).create_run("r", routelake.ModelShape(3, 4, 2, moe_layers=[1, 2])).writer() as writer:
+        writer.append("a", [1, 2, 3], [[[0, 1], [2, 3]], [[0, 2], [3, 2]]])
+    for name, file in [("sglang", "s.json"), ("sglang", "s.pt"), ("eplb", "e.pt")]:
+        assert cli("export", tmp_path, "--run", "r", "--format", name, "-o", tmp_path / file)[0] == 0
+    expected = [[0, 0, 0, 0], [2, 1, 1, 0], [0, 0, 2, 2]]
+    assert json.loads((tmp_path / "s.json").read_text()) == {"logical_count": expected}
+    assert torch.load(tmp_path / "s.pt", weights_only=True)["logical_count"].tolist() == expected
+    assert torch.load(tmp_path / "e.pt", weights_only=True).tolist() == expected[1:]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--format", "sglang"], "must end in .json or .pt"),
+        (["--format", "eplb", "--steps", "9"], "no expert load that matches"),
+        (["--format", "eplb", "--request", "deleted"], "has no request 'deleted'"),
+        (["--format", "eplb", "--label", "math"], "NAME=VALUE"),
+        (["--format", "eplb", "--since", "noon"], "noon"),
+        (["--format", "npz", "--phase", "prompt"], "belong to sglang and eplb"),
+    ],
+)
+def test_a_bad_export_writes_nothing(cli, granite_lake, tmp_path, arguments, message):
+    status, _, err = cli("export", granite_lake, "--run", "grpo", "-o", tmp_path / "load.npy", *arguments)
+    assert status == 1 and message in err and not list(tmp_path.iterdir())
