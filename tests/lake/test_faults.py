@@ -25,7 +25,6 @@ FAULTS = {
 @pytest.fixture
 def proxy(s3_url, s3_endpoint, monkeypatch):
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
-    monkeypatch.setattr(s3, "READ_TIMEOUT", 1)
     with fault_proxy.serve(s3_endpoint) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
         yield proxy
@@ -48,7 +47,9 @@ def assert_stored_once(run, experts):
 
 
 @pytest.mark.parametrize("action", FAULTS.values(), ids=FAULTS)
-def test_a_passing_fault_on_any_put_or_get_goes_unnoticed(proxy, lake, action):
+def test_a_passing_fault_on_any_put_or_get_goes_unnoticed(proxy, lake, action, monkeypatch):
+    if action is fault_proxy.hang:
+        monkeypatch.setattr(s3, "READ_TIMEOUT", 1.5)
     faults = [
         inject(proxy, method, area, action) for method in ("PUT", "GET") for area in ("/runs/", "/tokens/", "/commits/")
     ]

@@ -97,10 +97,12 @@ class S3Store(Store):
         return [StoredObject(item["Key"][skip:], item["Size"], item["LastModified"].timestamp()) for item in items]
 
     def list_names(self, folder: str, prefix: str = "") -> list[str]:
-        pages = self._list(folder + prefix, Delimiter="/")
+        # The prefix is applied here: given part of a name, SeaweedFS 4.18 loses all pages but the first.
+        pages = self._list(folder, Delimiter="/")
         paths = [item["Prefix"][:-1] for page in pages for item in page.get("CommonPrefixes", ())]
         paths += [item["Key"] for page in pages for item in page.get("Contents", ())]
-        return sorted(path[len(self._prefix + folder) :] for path in paths)
+        names = (path[len(self._prefix + folder) :] for path in paths)
+        return sorted(name for name in names if name.startswith(prefix))
 
     def delete(self, keys: Sequence[str]) -> None:
         for first in range(0, len(keys), _DELETE_BATCH):
