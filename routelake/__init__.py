@@ -11,15 +11,21 @@ from routelake.lake.errors import (
     StorageError,
 )
 from routelake.lake.lake import Lake
+from routelake.lake.outbox import WriterStats
 from routelake.lake.routing import Routing
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
+from routelake.lake.upkeep.compact import CompactReport
+from routelake.lake.upkeep.gc import GcReport
+from routelake.lake.upkeep.verify import VerifyReport
 from routelake.lake.writer import Writer
 from routelake.query import connect
 
 __all__ = [
+    "CompactReport",
     "ConflictError",
     "FormatError",
+    "GcReport",
     "IncompleteError",
     "InputError",
     "Lake",
@@ -30,6 +36,8 @@ __all__ = [
     "Routing",
     "Run",
     "StorageError",
+    "VerifyReport",
     "Writer",
+    "WriterStats",
     "connect",
 ]

@@ -26,6 +26,7 @@ _BOMS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 ]
+_FENCED = re.compile(r"```\w*(\n.*\n)```", re.DOTALL)
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
@@ -39,6 +40,8 @@ def read_prompts(path: Path, column: str | None = None, encoding: str | None = N
     """The suffix tells the format. Without a known one, the content does."""
     try:
         text = _decode(path.read_bytes(), encoding)
+        if fenced := _FENCED.fullmatch(text.strip()):  # pasted from a chat
+            text = fenced[1]
         columns = PROMPT_COLUMNS if column is None else (_name(column),)
         suffix = path.suffix.lower()
         if suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".txt" and re.match(r'\s*(\[\s*)?\{\s*"', text)):

@@ -26,6 +26,7 @@ SAVED_AS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank-lines": lambda text: f"\n \n{text}\n\n".encode(),
+    "fenced": lambda text: f"```text\n{text}```\n".encode(),
     "no-last-newline": lambda text: text.rstrip().encode(),
 }
 
