@@ -42,7 +42,8 @@ class Vocabulary:
         return token_id is not None and self._tokenizer.id_to_token(token_id) is not None
 
     def _decode(self, token_ids: Sequence[int | None]) -> str:
-        return str(self._tokenizer.decode([*self._lead, *token_ids], skip_special_tokens=False)[self._lead_size :])
+        known = [token_id for token_id in token_ids if token_id is not None]
+        return self._tokenizer.decode(self._lead + known, skip_special_tokens=False)[self._lead_size :]
 
 
 def load(name: str) -> Vocabulary:
