@@ -1,13 +1,15 @@
-"""What capture adds to a decode step, end to end: python -m benchmarks.capture_decode [full|cut]
+"""What capture adds to a decode step, end to end: python -m benchmarks.capture_decode [batch1|batch64|cut]
 
 The model's step is one CUDA graph. Around it runs a synchronous paged scheduler, so no host time hides behind the GPU.
 Each request hits a cached prefix of 512 tokens, and requests finish throughout. The methods take turns in rounds over
 the same tokens. Capture is off twice, in two graphs: the difference between those is the noise.
+Most of that noise belongs to the graph, so `ours_idle` replays our very graph with recording switched off and no host
+calls: against it, `ours` shows all of its cost but the step kernel's launch.
 """
 
 import sys
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 
 import numpy as np
 import torch
@@ -82,7 +84,7 @@ class Thin:
 
 
 class Engine:
-    def __init__(self, model, capture, batch, replies):
+    def __init__(self, model, capture, batch, replies, graph_of=None):
         self.capture, self.replies, self.rng = capture, replies, np.random.default_rng(0)
         self.free = list(range(len(PREFIX_BLOCKS), NUM_BLOCKS))
         self.num_requests = self.num_finished = 0
@@ -94,6 +96,9 @@ class Engine:
         self.sampled = torch.zeros(batch, dtype=torch.int64, device=DEVICE)
         self.sampled_on_host = torch.zeros(batch, dtype=torch.int64, pin_memory=ON_GPU)
         self.seconds = []
+        if graph_of is not None:
+            self.inputs, self.sampled, self.replay = graph_of.inputs, graph_of.sampled, graph_of.replay
+            return
 
         def forward():
             model.route = capture.route
@@ -166,7 +171,7 @@ def verify(model, batch):
 
 
 @torch.no_grad()
-def compare(name, model, batch, replies, num_rounds, round_steps, also_in_thread=False):
+def compare(name, model, batch, replies, num_rounds, round_steps, also_idle=True, also_in_thread=False):
     if not ON_GPU:
         num_rounds, round_steps, replies, batch = 1, 4, (2, 4), min(batch, 2)
     model.start(batch)
@@ -179,12 +184,15 @@ def compare(name, model, batch, replies, num_rounds, round_steps, also_in_thread
             in_thread = OurCapture(stack.enter_context(other_run.writer(batch_age=0.1)), NUM_BLOCKS)
             captures["ours_without_writer_process"] = stack.enter_context(closing(in_thread))
         engines = {method: Engine(model, capture, batch, replies) for method, capture in captures.items()}
+        if also_idle:
+            engines["ours_idle"] = Engine(model, NoCapture(), batch, replies, graph_of=engines["ours"])
         for number in range(num_rounds + 1):
             for engine in np.roll(list(engines.values()), number):
                 model.reset()
-                synchronize()
-                for _ in range(round_steps if number else min(round_steps, 8)):
-                    engine.step()
+                with ours.recorder.dummy_run() if engine is engines.get("ours_idle") else nullcontext():
+                    synchronize()
+                    for _ in range(round_steps if number else min(round_steps, 8)):
+                        engine.step()
                 engine.capture.settle()  # so that our background work does not slow another method's round
                 if not number:
                     engine.seconds.clear()
@@ -217,19 +225,19 @@ def compare(name, model, batch, replies, num_rounds, round_steps, also_in_thread
 
 def main(size):
     """At batch 64 a reply has 1,024 tokens on average. At batch 1 it is short, or too few requests would finish."""
-    if size == "full":
-        model = Qwen3()
-        rows = compare("qwen3-30b-a3b", model, 1, (48, 80), 10, 72)
-        rows += compare("qwen3-30b-a3b", model, 64, (512, 1536), 8, 32)
+    if size == "batch1":
+        rows = compare("qwen3-30b-a3b", Qwen3(), 1, (48, 80), 10, 64)
+    elif size == "batch64":
+        rows = compare("qwen3-30b-a3b", Qwen3(), 64, (512, 1536), 8, 32, also_idle=False)
     else:
         thin, rows = Thin(), []
         narrow = Qwen3(num_hidden_layers=4, hidden_size=256, moe_intermediate_size=128, vocab_size=2048)
         for batch, replies in ((1, (128, 256)), (64, (512, 1536))):
-            rows += compare("48 thin layers", thin, batch, replies, 10, 200, also_in_thread=True)
-            rows += compare("4 narrow layers", narrow, batch, replies, 4, 200)
+            rows += compare("48 thin layers", thin, batch, replies, 12, 150, also_in_thread=True)
+            rows += compare("4 narrow layers", narrow, batch, replies, 5, 160)
     save(f"capture_decode_{size}", rows)
 
 
 if __name__ == "__main__":
-    for size in sys.argv[1:] or ("full", "cut"):
+    for size in sys.argv[1:] or ("batch1", "batch64", "cut"):
         main(size)

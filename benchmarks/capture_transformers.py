@@ -15,7 +15,7 @@ from benchmarks.capture_common import DEVICE, ON_GPU, local_run, percentiles, qw
 from routelake.capture import WriterProcess, model_shape, record_continuous, record_generate
 from tests.capture.hooks import router_outputs, stacked
 
-BATCH, PROMPT, REPLY, ROUNDS = (16, 48, 16, 3) if ON_GPU else (2, 20, 3, 1)
+BATCH, PROMPT, REPLY, ROUNDS = (16, 48, 8, 3) if ON_GPU else (2, 20, 3, 1)
 
 
 def generate(model, run, prompts):
@@ -42,8 +42,8 @@ def generate(model, run, prompts):
 def continuous(model, run, prompts):
     """One manager with capture and one without, each with its CUDA graphs, take turns over requests of many lengths."""
     fields = {field.name for field in dataclasses.fields(ContinuousBatchingConfig)}
-    sizes = {"page_size" if "page_size" in fields else "block_size": 16, "num_blocks": 256, "max_batch_tokens": 256}
-    sizes |= {"max_requests_per_batch": BATCH, "q_padding_interval_size": 256, "kv_padding_interval_size": 4096}
+    sizes = {"page_size" if "page_size" in fields else "block_size": 16, "num_blocks": 256, "max_batch_tokens": 128}
+    sizes |= {"max_requests_per_batch": BATCH, "q_padding_interval_size": 128, "kv_padding_interval_size": 4096}
 
     def start(stack):
         config = ContinuousBatchingConfig(**sizes, use_cuda_graph=ON_GPU)
@@ -56,7 +56,7 @@ def continuous(model, run, prompts):
         began = time.perf_counter()
         for row, prompt in enumerate(prompts.tolist()):
             prompt[PROMPT // 2] = number  # the first half hits the prefix cache
-            manager.add_request(prompt, f"c{number}-{row}", max_new_tokens=REPLY + 2 * row)
+            manager.add_request(prompt, f"c{number}-{row}", max_new_tokens=REPLY + row)
         outputs = [manager.get_result(timeout=120) for _ in range(BATCH)]
         assert not any(output.error for output in outputs)
         return time.perf_counter() - began
@@ -85,6 +85,7 @@ def main():
     for adapter in (generate, continuous):
         with local_run(model_shape(model)) as run:
             seconds, counters = adapter(model, run, prompts)
+        print(adapter.__name__, seconds, counters, flush=True)
         assert counters.rows_captured and not counters.rows_missing + counters.rows_dropped, counters
         rows += [
             {

@@ -1,5 +1,6 @@
 """The background thread that takes gathered rows off the device and appends them to the writer."""
 
+import atexit
 import logging
 import threading
 from collections import deque
@@ -66,6 +67,7 @@ class Worker:
         self.put = self._queue.append
         self._thread = threading.Thread(target=self._run, name="routelake-capture", daemon=True)
         self._thread.start()
+        atexit.register(self.drain)
 
     def drain(self) -> None:
         """Wait until all that was put has been handed to the writer."""
@@ -79,6 +81,7 @@ class Worker:
         self.put("stop")
         self.hurry.set()
         self._thread.join()
+        atexit.unregister(self.drain)
 
     def raise_error(self) -> None:
         """Raise the first error since the last call, if any."""
@@ -170,6 +173,8 @@ class Worker:
             finish_reason=item.finish_reason,
             missing_reason=reason,
         )
+        if not self.counters.requests:  # the writer may have registered its own exit handler, and ours must run first
+            atexit.register(self.drain)
         num_missing = num_rows - num_captured - num_dropped
         self._count(requests=1, rows_captured=num_captured, rows_missing=num_missing, rows_dropped=num_dropped)
         if reason and not dropped and reason not in self._reasons_logged and len(self._reasons_logged) < 100:

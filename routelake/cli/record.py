@@ -16,6 +16,7 @@ from routelake.lake.lake import Lake
 
 class Engine(StrEnum):
     GENERATE = "generate"
+    CONTINUOUS = "continuous"
 
 
 def record(
@@ -49,5 +50,6 @@ def record(
 
     network, tokenizer = load_model(model, dtype, device), load_tokenizer(model)
     sampling = Sampling(samples, max_new_tokens, temperature, top_p, batch_size, seed, step, policy_version, chat)
-    request_ids = record_rollouts(open_run(opened, run, network, model, loaded), network, tokenizer, loaded, sampling)
+    target = open_run(opened, run, network, model, loaded)
+    request_ids = record_rollouts(target, network, tokenizer, loaded, sampling, continuous=engine is Engine.CONTINUOUS)
     console().print(visible(f"Recorded {len(request_ids)} requests into run {run!r} of {opened.url}."))

@@ -17,6 +17,7 @@ with needs_extra("transformers"):
     from transformers import StoppingCriteriaList
 
     from routelake.capture import model_shape, ranks_slots, record_generate
+    from routelake.cli.continuous import generate_continuously
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,9 @@ def open_run(lake: Lake, name: str, model: Any, model_name: str, prompts: Sequen
     return run
 
 
-def record_rollouts(run: Run, model: Any, tokenizer: Any, prompts: Sequence[Prompt], sampling: Sampling) -> list[str]:
+def record_rollouts(
+    run: Run, model: Any, tokenizer: Any, prompts: Sequence[Prompt], sampling: Sampling, continuous: bool = False
+) -> list[str]:
     """Return the request ids, which are new on every call."""
     call = uuid.uuid4().hex[:8]
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -79,7 +82,10 @@ def record_rollouts(run: Run, model: Any, tokenizer: Any, prompts: Sequence[Prom
         torch.manual_seed(sampling.seed)
     with run.writer(source="transformers") as writer, progress_bar() as bar:
         task = bar.add_task("Sampling tokens", total=len(rollouts) * sampling.max_new_tokens)
-        _generate(model, tokenizer, writer, rollouts, sampling, lambda done: bar.update(task, completed=done))
+        if continuous:
+            generate_continuously(model, writer, rollouts, sampling, lambda done: bar.update(task, completed=done))
+        else:
+            _generate(model, tokenizer, writer, rollouts, sampling, lambda done: bar.update(task, completed=done))
     return [rollout.request_id for rollout in rollouts]
 
 
