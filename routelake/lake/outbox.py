@@ -1,10 +1,14 @@
-"""A writer's queue of batches. One thread commits them in order; another spools those that wait too long."""
+"""A writer's queue of batches.
+
+One thread commits them in order, one encodes the next meanwhile, and one spools those that wait too long.
+"""
 
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -49,6 +53,7 @@ class _Item:
     closed: bool = False  # it takes no more entries
     spooled: SpooledBatch | None = None
     prepared: Prepared | None = None
+    encoded_ahead: bool = False
     done: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)  # orders spooling against the put of the commit
 
@@ -114,6 +119,7 @@ class Outbox:
             if tail.nbytes >= self._limits.batch_bytes:
                 self._make_due()
                 tail.closed = True
+                self._changed.notify_all()
             self._start()
             return True
 
@@ -173,7 +179,11 @@ class Outbox:
     def _start(self) -> None:
         if not self._started:
             self._started = True
-            for name, work in (("commit", self._commit_all), ("spool", self._spool_all)):
+            for name, work in (
+                ("commit", self._commit_all),
+                ("encode", self._encode_ahead),
+                ("spool", self._spool_all),
+            ):
                 threading.Thread(target=work, name=f"routelake-{name}", daemon=True).start()
 
     def _wait_until(self, moment: float | None) -> bool:
@@ -258,6 +268,22 @@ class Outbox:
                 if not self._queue:
                     self._spool.release()
                 self._changed.notify_all()
+
+    def _encode_ahead(self) -> None:
+        while batch := self._next_to_encode():
+            with suppress(Exception):  # the commit thread will meet it too, and report it
+                self._publisher.encode(batch)
+            del batch  # or an idle writer would hold it
+
+    def _next_to_encode(self) -> Batch | None:
+        with self._changed:
+            while self._queue or not self._closed:
+                item = self._queue[1] if len(self._queue) > 1 else None
+                if item and item.closed and item.batch and not item.encoded_ahead:
+                    item.encoded_ahead = True
+                    return item.batch
+                self._changed.wait()
+            return None
 
     def _spool_all(self) -> None:
         while item := self._next_to_spool():

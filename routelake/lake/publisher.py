@@ -1,6 +1,7 @@
 """The writing half of the commit protocol: data files first, then the commit file, in sequence."""
 
 import operator
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,12 +19,27 @@ from routelake.lake.threads import parallel_map
 from routelake.lake.token_file import TokenFile
 
 
+@dataclass(frozen=True)
+class _TokenData:
+    partition: str
+    data: bytes
+    first_rows: dict[Segment, int]
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    rollup: bytes | None
+    token_files: list[_TokenData]
+
+
 @dataclass
 class Batch:
     """What goes into one commit."""
 
     segments: list[Segment] = field(default_factory=list)
     entries: list[Mapping[str, Any]] = field(default_factory=list)  # of the other kinds
+    encoded: _Encoded | None = None
+    encoding: threading.Lock = field(default_factory=threading.Lock)
 
 
 @dataclass(frozen=True)
@@ -36,7 +52,7 @@ class Prepared:
 
 
 class Publisher:
-    """A writer id and its sequence of commits. For one thread at a time."""
+    """A writer id and its sequence of commits. Only `encode` may be called from a second thread."""
 
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self._store = store
@@ -45,21 +61,38 @@ class Publisher:
         self._writer = ""
         self._sequence = 0
 
+    def encode(self, batch: Batch) -> _Encoded:
+        """The batch's data files, made once. They do not depend on the commit's number, so this can be done ahead."""
+        with batch.encoding:
+            if batch.encoded is None:
+                partitions: dict[str, list[Segment]] = defaultdict(list)
+                for segment in batch.segments:
+                    partitions[self._partition(segment.info.request_id)].append(segment)
+                jobs: list[Callable[[], Any]] = [partial(self._encode_rollup, batch.segments)]
+                jobs += [partial(self._encode_tokens, *partition) for partition in partitions.items()]
+                rollup, *token_files = parallel_map(operator.call, jobs)
+                batch.encoded = _Encoded(rollup, token_files)
+            return batch.encoded
+
     def prepare(self, batch: Batch) -> Prepared:
         """Store the batch's token files and rollup. After a failure, call again."""
         if not self._writer:
             self._writer = self._keys.next_writer(self._store.list_names(self._keys.area("commits"), self._keys.uid))
             self._sequence = 0
-        stem = self._keys.writers_stem(self._writer, self._sequence)
-        partitions: dict[str, list[Segment]] = defaultdict(list)
-        for segment in batch.segments:
-            partitions[self._partition(segment.info.request_id)].append(segment)
-        jobs: list[Callable[[], Any]] = [self._check_run, partial(self._upload_rollup, stem, batch.segments)]
-        jobs += [partial(self._upload_tokens, stem, *partition) for partition in partitions.items()]
-        _, rollup_file, *files = parallel_map(operator.call, jobs)
-        places = {segment: place for file in files for segment, place in file.items()}
-        shared = {"kind": Kind.SEGMENT, "rollup_file": rollup_file}
-        entries = [vars(segment.info) | places[segment] | shared for segment in batch.segments]
+        encoded, stem = self.encode(batch), self._keys.writers_stem(self._writer, self._sequence)
+        jobs: list[Callable[[], Any]] = [self._check_run]
+        shared: dict[str, Any] = {"kind": Kind.SEGMENT, "rollup_file": None}
+        if encoded.rollup:
+            shared["rollup_file"] = self._keys.rollup_file(stem)
+            jobs.append(partial(self._store.put, shared["rollup_file"], encoded.rollup))
+        places = {}
+        for file in encoded.token_files:
+            key = self._keys.token_file(file.partition, stem)
+            jobs.append(partial(self._store.put, key, file.data))
+            place = shared | vars(TokenFile.describe(key, file.data))
+            places |= {segment: place | {"segment_row": row} for segment, row in file.first_rows.items()}
+        parallel_map(operator.call, jobs)
+        entries = [vars(segment.info) | places[segment] for segment in batch.segments]
         return Prepared(
             self._writer, self._sequence, commit.encode(self._writer, self._sequence, entries + batch.entries)
         )
@@ -88,22 +121,15 @@ class Publisher:
             return keys.request_partition(request_id)
         return keys.bucket_partition(request_id, self._manifest.buckets)
 
-    def _upload_tokens(self, stem: str, partition: str, segments: list[Segment]) -> dict[Segment, dict[str, Any]]:
+    def _encode_tokens(self, partition: str, segments: list[Segment]) -> _TokenData:
         # Samples of one prompt lie side by side, where they compress together and are read together.
         segments = sorted(segments, key=lambda segment: segment.info.group_id or "")
-        data, firsts = token_file.encode(segments, self._manifest.shape)
-        key = self._keys.token_file(partition, stem)
-        self._store.put(key, data)
-        file = vars(TokenFile.describe(key, data))
-        return {segment: file | {"segment_row": first} for segment, first in zip(segments, firsts, strict=True)}
+        data, first_rows = token_file.encode(segments, self._manifest.shape)
+        return _TokenData(partition, data, dict(zip(segments, first_rows, strict=True)))
 
-    def _upload_rollup(self, stem: str, segments: list[Segment]) -> str | None:
+    def _encode_rollup(self, segments: list[Segment]) -> bytes | None:
         rollup = Rollup(self._manifest).add(map(_stretch, segments))
-        if not rollup:
-            return None
-        key = self._keys.rollup_file(stem)
-        self._store.put(key, rollup.encode())
-        return key
+        return rollup.encode() if rollup else None
 
 
 def _stretch(segment: Segment) -> Stretch:
