@@ -9,8 +9,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
-
 import routelake
 from benchmarks import common
 
@@ -18,16 +16,12 @@ STEP_REQUESTS, BATCH_SIZE = 2048, 16
 
 
 def write(run, steps):
-    """Each request is three rollouts of the real trace in a row."""
     trace = common.trace()
     with run.writer() as writer:
         for step in range(steps):
             for number in range(STEP_REQUESTS):
-                parts = [trace[(number + shift) % len(trace)] for shift in (0, 21, 42)]
-                experts = np.concatenate([part["experts"] for part in parts])
-                token_ids = np.concatenate([part["token_ids"] for part in parts])[: len(experts) + 1]
                 group = f"s{step}-p{number // 8:03}"
-                writer.append(f"{group}-{number % 8}", token_ids, experts, prompt_tokens=75, step=step, group=group)
+                writer.append(f"{group}-{number % 8}", **trace[number % len(trace)] | {"group": group}, step=step)
             writer.flush()
 
 
@@ -39,15 +33,15 @@ def epoch(url, name, order):
     from routelake.train import RoutingDataset, collate
 
     run = routelake.Lake(url).run(name)
-    idle, started = megabytes("VmRSS"), time.perf_counter()
+    idle, started = megabytes("VmRSS"), time.process_time()
     if order == "get_many":
         everything = run.get_many(run.request_ids())
         batches = (collate(everything[first : first + BATCH_SIZE]) for first in range(0, len(everything), BATCH_SIZE))
     else:
         batches = RoutingDataset(run, BATCH_SIZE, shuffle=order == "shuffled")
     tokens = sum(sum(batch.lengths) for batch in batches)
-    seconds, peak = time.perf_counter() - started, megabytes("VmHWM")
-    return {"tokens": tokens, "mtokens_per_s": tokens / seconds / 1e6, "peak_mb": peak, "above_idle_mb": peak - idle}
+    seconds, peak = time.process_time() - started, megabytes("VmHWM")
+    return {"tokens": tokens, "tokens_per_cpu_s": tokens / seconds, "peak_mb": peak, "above_idle_mb": peak - idle}
 
 
 def main():

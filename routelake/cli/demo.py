@@ -58,14 +58,14 @@ def demo(
     console().print(str(run.shape))
 
     _heading(f"Recording rollouts into {opened.url}")
-    sampling = Sampling(samples=2, max_new_tokens=32, seed=step, step=step, policy_version=0)
+    sampling = Sampling(samples=2, max_new_tokens=24, seed=step, step=step, policy_version=0)
     request_ids = record_rollouts(run, network, tokenizer, _PROMPTS, sampling)
 
     _heading(f"One request by key: run.get({request_ids[0]!r})")
     _show_request(run.get(request_ids[0]), tokenizer)
 
     _heading("Replay: a trainer whose activations are rounded to bfloat16, against these rollouts")
-    _show_replay(network, run.get_many(request_ids[::2]))
+    _show_replay(network, run.get_many(request_ids[::4]))
 
     with connect(opened) as connection:
         _heading("Expert load, from SQL")

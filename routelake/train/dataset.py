@@ -1,6 +1,8 @@
 """A PyTorch dataset over the complete requests of a run, as they were when it was made."""
 
+import ctypes
 import hashlib
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,6 +28,8 @@ from routelake.train.schedule import Ranks, Schedule, Units
 from routelake.train.selection import Selection
 
 PADDED_RIGHT = Collator()
+
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class RoutingDataset(IterableDataset[Any]):
@@ -154,7 +158,9 @@ class RoutingDataset(IterableDataset[Any]):
             size = window
 
     def _read(self, batches: list[Units]) -> Iterator[Item]:
-        return self._reader.read(self._snapshot, [self._members(units) for units in batches])
+        items = self._reader.read(self._snapshot, [self._members(units) for units in batches])
+        _release_free_memory()
+        return items
 
     def _members(self, units: Units) -> list[Member]:
         rows = (row for unit in units for row in range(*self._unit_starts[unit : unit + 2]))
@@ -165,6 +171,13 @@ def check_run(run: object) -> Run:
     if not isinstance(run, Run):
         raise InputError(f"run must come from Lake.run or Lake.create_run, not be {run!r}")
     return run
+
+
+def _release_free_memory() -> None:
+    """Arrow and glibc keep what each decoding thread freed. Over an epoch that grew to twice the windows' own size."""
+    pa.default_memory_pool().release_unused()
+    if _MALLOC_TRIM:
+        _MALLOC_TRIM(0)
 
 
 def _choose(snapshot: Snapshot, selection: Selection, request_ids: list[str] | None) -> pa.Table:

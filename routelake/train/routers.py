@@ -19,6 +19,7 @@ from routelake.models.moe import MoeLayer, model_shape, moe_layers
 # Where transformers' layers and torch's CheckpointWrapper keep the function that checkpoints them.
 CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
+_WRAPPED = ("module", "_fsdp_wrapped_module", "_orig_mod")
 _ROUTER_CLASS = re.compile("Router|Gate$|Gating$")
 _MASKED_FILL = (torch.masked_fill, torch.Tensor.masked_fill)
 _TOP_K = (torch.topk, torch.Tensor.topk)
@@ -46,8 +47,9 @@ _FOUND: WeakKeyDictionary[nn.Module, Routers] = WeakKeyDictionary()
 
 def unwrap(model: Any) -> Any:
     """The transformers model inside DDP, FSDP or torch.compile."""
-    while isinstance(model, nn.Module) and (inner := model._modules.get("module", model._modules.get("_orig_mod"))):
-        model = inner
+    for name in _WRAPPED if isinstance(model, nn.Module) else ():
+        if name in model._modules:
+            return unwrap(model._modules[name])
     return model
 
 

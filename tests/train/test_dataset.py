@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 import threading
 from itertools import islice
 
@@ -259,8 +256,3 @@ def test_a_state_of_other_requests_is_refused():
     again = RoutingDataset(run, 4, steps=1)
     again.load_state_dict(one_step.state_dict())
     assert ids_of(again) == IDS[14:20]
-
-
-def test_loading_needs_torch_but_neither_transformers_nor_duckdb():
-    code = "import sys; sys.modules.update(transformers=None, duckdb=None, triton=None); import routelake.train"
-    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ)

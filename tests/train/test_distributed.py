@@ -8,6 +8,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from routelake import Lake, ModelShape
@@ -37,6 +39,16 @@ def one_rank(folder, rank):
                 loss = summed_loss(parallel, batch)
             (2 * loss).backward()
         results[reentrant] = take_gradients(model)
+
+    model, mesh = tiny_model("qwen3_moe").train(), init_device_mesh("cpu", (2,))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    for batch in RoutingDataset(run, 2):
+        with replay(model, batch):
+            loss = summed_loss(model, batch)
+        (2 * loss).backward()
+    results["sharded"] = {name: gradient.full_tensor() for name, gradient in take_gradients(model).items()}
 
     if rank == 0:  # it looks at the run before it grows, and rank 1 after
         earlier, look = [run._snapshot()], run._snapshot
@@ -69,15 +81,15 @@ def outcome(tmp_path_factory):
     return run, [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
-@pytest.mark.parametrize("reentrant", [None, False, True])
-def test_ddp_gives_the_gradients_of_one_process_over_all_requests(outcome, reentrant):
+@pytest.mark.parametrize("setting", [None, False, True, "sharded"])
+def test_ddp_and_fsdp_give_the_gradients_of_one_process_over_all_requests(outcome, setting):
     run, ranks = outcome
     model, batch = tiny_model("qwen3_moe").train(), collate(run.get_many(IDS))
     with by_hand(model, batch):
         summed_loss(model, batch).backward()
     expected = take_gradients(model)
     for results in ranks:
-        assert_same_gradients(results[reentrant], expected)
+        assert_same_gradients(results[setting], expected)
 
 
 @pytest.mark.parametrize(("loader", "expected"), [("dataset", IDS), ("follower", ["later", "latest", *IDS])])
