@@ -30,7 +30,7 @@ def connected(address: str) -> Iterator[None]:
 
 
 def num_cpus() -> int:
-    return max(int(ray.cluster_resources().get("CPU", 1)), 1)  # type: ignore[no-untyped-call]
+    return max(int(ray.cluster_resources().get("CPU", 1)), 1)
 
 
 def on_ray(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:

@@ -85,7 +85,7 @@ class Publisher:
         if encoded.rollup:
             shared["rollup_file"] = self._keys.rollup_file(stem)
             jobs.append(partial(self._store.put, shared["rollup_file"], encoded.rollup))
-        places = {}
+        places: dict[Segment, dict[str, Any]] = {}
         for file in encoded.token_files:
             key = self._keys.token_file(file.partition, stem)
             jobs.append(partial(self._store.put, key, file.data))
