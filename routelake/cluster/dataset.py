@@ -28,4 +28,4 @@ def read_run(run: Run, layers: Iterable[int] | None = None) -> ray.data.Dataset:
             maps = {name: json.dumps(getattr(routing, name)) for name in ("labels", "annotations")}
             yield {name: getattr(routing, name) for name in _FIELDS} | maps
 
-    return ray.data.range(len(parts), override_num_blocks=max(len(parts), 1)).flat_map(read)  # type: ignore[arg-type]
+    return ray.data.range(len(parts), override_num_blocks=max(len(parts), 1)).flat_map(read)
