@@ -170,3 +170,9 @@ def test_a_cursor_outlives_its_connection(granite_lake):
     cursor = routelake.connect(granite_lake).cursor()
     gc.collect()
     assert cursor.sql("SELECT sum(tokens) FROM expert_totals('grpo')").fetchall() == [(granite.load().sum(),)]
+
+
+def test_entropy_takes_loads_that_are_not_whole_numbers(numbers):
+    shares = granite.load()[1] / granite.load()[1].sum()
+    query = "SELECT load_entropy(tokens), load_entropy(ratio) FROM expert_totals('grpo') WHERE layer = 1"
+    assert_allclose(numbers(query), [[-(shares * np.log(np.where(shares > 0, shares, 1))).sum()] * 2])

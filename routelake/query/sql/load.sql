@@ -18,7 +18,8 @@ FROM internal.cells;
 -- Aggregates over one layer's experts, with a row for each, idle ones included. Entropy and divergence are in nats.
 CREATE MACRO load_max_vio(tokens) AS max(tokens) / avg(tokens) - 1;
 CREATE MACRO load_cv(tokens) AS stddev_pop(tokens) / avg(tokens);
-CREATE MACRO load_entropy(tokens) AS greatest(ln(sum(tokens)) - sum(tokens * ln(greatest(tokens, 1))) / sum(tokens), 0);
+CREATE MACRO load_entropy(tokens) AS
+greatest(ln(nullif(sum(tokens), 0)) - sum(tokens * ln(nullif(tokens, 0))) / sum(tokens), 0);
 CREATE MACRO internal.count_above(loads, bound) AS len(list_filter(loads, lambda each: each > bound));
 
 -- The Jensen-Shannon divergence of two columns of shares.
