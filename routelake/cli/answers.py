@@ -1,6 +1,7 @@
 """Running a query for the terminal, and writing its result."""
 
 import io
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 MAX_TABLE_ROWS = 1000
 _WITH_RESULT = ("SELECT", "EXPLAIN", "PRAGMA", "CALL", "EXECUTE", "MULTI")  # a PIVOT is the last
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")  # what Python makes of bytes that it cannot decode
 
 
 class Format(StrEnum):
@@ -24,6 +26,11 @@ class Format(StrEnum):
     CSV = "csv"
     JSON = "json"
     PARQUET = "parquet"
+
+
+def check_output(output_format: Format) -> None:
+    if output_format is Format.PARQUET and sys.stdout.isatty():
+        raise InputError("Parquet is binary: redirect it to a file, as in > result.parquet")
 
 
 def open_lake(lake: str) -> "DuckDBPyConnection":
@@ -41,10 +48,16 @@ def one_line_errors() -> Iterator[None]:
         yield
     except duckdb.Error as error:
         raise InputError(results.cause(error)) from error
+    except RuntimeError as error:
+        if str(error) == "Query interrupted":  # how DuckDB passes on Ctrl-C
+            raise KeyboardInterrupt from error
+        raise
 
 
 def answer(connection: "DuckDBPyConnection", query: str, output_format: Format, each: bool = False) -> None:
     """Run the statements, and write the result of the last one, or of `each`."""
+    if _NOT_UTF8.search(query):
+        raise InputError("the query is not UTF-8 text")
     with one_line_errors():
         statements = connection.extract_statements(query)
         for statement in statements:

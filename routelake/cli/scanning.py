@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from routelake.cli.answers import Format, answer
+from routelake.cli.answers import Format, answer, check_output, one_line_errors
 from routelake.cli.spread import joined
 from routelake.lake.run import Run
 from routelake.query.connection import connect_snapshots
@@ -18,7 +18,9 @@ OutputFormat = Annotated[Format, typer.Option("--format", help="How to write the
 
 
 def print_scan(scan: Scan, runs: list[Run], address: str | None, output_format: Format) -> None:
-    with connect_snapshots(list({run.name: run._snapshot() for run in runs}.values())) as connection:
+    check_output(output_format)
+    snapshots = list({run.name: run._snapshot() for run in runs}.values())
+    with one_line_errors(), connect_snapshots(snapshots) as connection:
         if address is None:
             result = scan.finish(connection, scan.count(connection))
         else:

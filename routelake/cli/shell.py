@@ -37,6 +37,7 @@ class Shell:
                 except EOFError:
                     return
                 except KeyboardInterrupt:
+                    self._connection.interrupt()  # else DuckDB's other threads go on with the query
                     note("")
                 except RouteLakeError as error:
                     note(str(error))

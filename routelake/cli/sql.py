@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from routelake.cli.answers import Format, answer, open_lake
+from routelake.cli.answers import Format, answer, check_output, open_lake
 from routelake.cli.arguments import LakeUrl
 from routelake.cli.shell import Shell
 from routelake.lake.errors import InputError
@@ -19,13 +19,12 @@ def sql(
     output_format: Annotated[Format, typer.Option("--format", help="How to write the result.")] = Format.TABLE,
 ) -> None:
     """Run SQL over a lake's views and macros, such as runs, requests, routing, expert_load and alerts."""
-    if output_format is Format.PARQUET and sys.stdout.isatty():
-        raise InputError("Parquet is binary: redirect it to a file, as in > result.parquet")
+    check_output(output_format)
     if query is None and sys.stdin.isatty():
         Shell(lake, output_format).run()
         return
     if query is None:
-        query = sys.stdin.read().lstrip("\ufeff")
+        query = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     if not query.strip():
         raise InputError(f'give a query, such as: routelake sql {lake} "FROM runs"')
     with open_lake(lake) as connection:

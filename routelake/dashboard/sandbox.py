@@ -4,6 +4,7 @@ Each query gets a new connection that can read the lake's snapshot and nothing e
 """
 
 import multiprocessing
+import re
 import signal
 import threading
 import time
@@ -25,6 +26,7 @@ from routelake.query.bridge import PROTOCOL
 from routelake.query.connection import connect_tables
 
 _WATCH_SECONDS = 0.02
+_READING_START = re.compile(r"(?:[\s(]|--[^\n]*|/\*.*?\*/)*+(?:PIVOT|SELECT|FROM|WITH)\b", re.DOTALL | re.IGNORECASE)
 _LOCK_DOWN = f"""
 SET http_proxy = 'none';  -- else it is the environment's, with any password, and shows in duckdb_settings()
 SET allowed_directories = ['{PROTOCOL}://'];
@@ -131,7 +133,7 @@ def _serve(pipe: Connection, url: str, limits: Limits) -> None:
             except duckdb.OutOfMemoryException:
                 pipe.send(_memory_message(limits))
             except (duckdb.Error, RouteLakeError) as error:
-                pipe.send(str(error).split("\n\nAt:")[0][:2000])  # with DuckDB's pointer into the query
+                pipe.send(results.message(error)[:2000])
 
 
 def _execute(live: LiveLake, query: str, limits: Limits) -> Result:
@@ -155,6 +157,5 @@ def _execute(live: LiveLake, query: str, limits: Limits) -> Result:
 
 def _reads_only(statement: duckdb.Statement) -> bool:
     """This is for a clear message. Whatever slips by could change only a connection that is then thrown away."""
-    first_word = statement.query.split(None, 1)[0].upper()
-    is_pivot = statement.type.name == "MULTI" and first_word in ("PIVOT", "SELECT", "FROM", "WITH")
+    is_pivot = statement.type.name == "MULTI" and bool(_READING_START.match(statement.query))
     return is_pivot or statement.type.name in ("SELECT", "EXPLAIN")

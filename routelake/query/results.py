@@ -3,17 +3,24 @@
 import csv
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from decimal import Decimal
 from typing import IO, TYPE_CHECKING, Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
+
+from routelake.lake.errors import InputError
+from routelake.query.bridge import PROTOCOL
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+# What DuckDB puts before a message of ours: the frames of an error in the bridge, or the kind of a macro's error.
+_PREAMBLE = re.compile(r"Traceback \(most recent call last\):\n(?:  .*\n)*[\w.]+: |^Invalid Input Error: ")
 
 
 def write_csv(columns: Sequence[str], rows: Iterable[Sequence[object]], file: IO[str]) -> None:
@@ -37,9 +44,20 @@ def write_json(columns: Sequence[str], rows: Iterable[Sequence[object]], file: I
 
 def write_parquet(result: "DuckDBPyRelation", file: IO[bytes]) -> None:
     batches = result.project("*").to_arrow_reader(1 << 17)  # the projection makes repeated column names distinct
-    with pq.ParquetWriter(file, batches.schema, compression="zstd") as writer:
-        for batch in batches:
+    try:
+        writer = pq.ParquetWriter(file, batches.schema, compression="zstd")
+    except pa.ArrowNotImplementedError as error:
+        raise InputError(f"a column's type cannot be written as Parquet, so cast it to VARCHAR ({error})") from error
+    with writer:
+        for batch in _fetched(batches):
             writer.write_batch(batch)
+
+
+def _fetched(batches: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    try:
+        yield from batches
+    except (OSError, pa.ArrowException) as error:  # how Arrow passes on DuckDB's errors
+        raise InputError(cause(error)) from error
 
 
 def columns_of(executed: "DuckDBPyConnection") -> list[str]:
@@ -47,8 +65,11 @@ def columns_of(executed: "DuckDBPyConnection") -> list[str]:
 
 
 def rows_of(executed: "DuckDBPyConnection") -> Iterator[tuple[Any, ...]]:
-    while rows := executed.fetchmany(2048):
-        yield from rows
+    try:
+        while rows := executed.fetchmany(2048):
+            yield from rows
+    except OverflowError as error:
+        raise InputError(f"a value of the result is out of Python's range, so cast it to VARCHAR ({error})") from error
 
 
 def _csv_cell(value: object) -> object:
@@ -72,6 +93,12 @@ def _plain(value: object) -> object:
     return value.isoformat() if isinstance(value, date) else value
 
 
+def message(error: Exception) -> str:
+    """DuckDB's message without Python's frames. A pointer into the query may follow its first paragraph."""
+    return _PREAMBLE.sub("", str(error).split("\n\nAt:")[0])
+
+
 def cause(error: Exception) -> str:
-    """DuckDB's first paragraph names the cause. A pointer into the query, or a traceback, follows it."""
-    return " ".join(str(error).split("\n\n")[0].split())
+    """One line. DuckDB knows a lake's files only by the bridge's names, which would lead a user nowhere."""
+    line = " ".join(message(error).split("\n\n")[0].split())
+    return f"{line}; routelake verify names the files that are damaged" if f"{PROTOCOL}://" in line else line

@@ -33,7 +33,8 @@ def box(folder):
 def test_it_reads_every_part_of_the_lake(box):
     query = "SELECT (SELECT count(*) FROM routing WHERE layer = 0), (SELECT sum(tokens) FROM expert_totals('r'))"
     assert box.run(query).rows == [(granite.ROWS * 8, granite.ROWS * 8 * 24)]
-    assert box.run("PIVOT runs ON run USING sum(requests) GROUP BY top_k").rows == [(8, 1)]
+    for written in ("{}", "-- by run\n{}", "/* by run */ ({})"):
+        assert box.run(written.format("PIVOT runs ON run USING sum(requests) GROUP BY top_k")).rows == [(8, 1)]
 
 
 @pytest.mark.parametrize(
@@ -50,6 +51,9 @@ def test_it_reads_every_part_of_the_lake(box):
         ("ATTACH '{folder}/out.db'", "read-only"),
         ("SET memory_limit = '100GB'", "read-only"),
         ("DROP VIEW runs", "read-only"),
+        ("-- select\nCREATE TABLE made AS PIVOT runs ON run", "read-only"),
+        ("EXPLAIN ANALYZE COPY runs TO 'routelake://out.csv'", "^a lake is read-only"),
+        ("FROM enable_logging(storage = 'file', storage_path = '{folder}/log')", "locked"),
         ("SELECT 1; DROP VIEW runs", "one statement, not 2"),
         ("-- nothing", "one statement, not 0"),
     ],
@@ -58,6 +62,11 @@ def test_files_settings_and_writes_are_refused(box, folder, query, message):
     with pytest.raises(routelake.InputError, match=message):
         box.run(query.format(folder=folder))
     assert sorted(path.name for path in folder.iterdir()) == ["lake", "private.csv"]
+
+
+def test_a_value_that_python_cannot_hold_is_explained(box):
+    with pytest.raises(routelake.InputError, match="cast it to VARCHAR"):
+        box.run("SELECT to_days(2_000_000_000)")
 
 
 def test_settings_show_no_secret(box):

@@ -4,8 +4,10 @@ import csv
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -14,6 +16,8 @@ from numpy.testing import assert_array_equal
 
 import routelake
 from routelake.cli import main
+from routelake.cli import shell as shell_module
+from routelake.cli.answers import Format
 from tests.query import granite
 
 
@@ -48,6 +52,57 @@ def test_csv_keeps_text_from_becoming_a_formula(cli, granite_lake):
 def test_a_bad_query_is_one_line(cli, granite_lake):
     status, _, err = cli("sql", granite_lake, "FROM balance('nope')")
     assert status == 1 and err.count("\n") == 1 and "there is no run 'nope'" in err
+
+
+@pytest.mark.parametrize(
+    ("query", "output_format", "message"),
+    [
+        ("SELECT 'caf\udce9'", "table", "not UTF-8"),
+        (b"SELECT 'caf\xe9'", "table", "not UTF-8"),
+        ("SELECT to_days(2_000_000_000)", "csv", "cast it to VARCHAR"),
+        ("SELECT max(captured_at) - min(captured_at) FROM steps", "parquet", "cast it to VARCHAR"),
+        ("SELECT CASE WHEN range > 900_000 THEN error('late') END FROM range(1_000_000)", "parquet", ": late"),
+    ],
+)
+def test_what_cannot_be_read_or_written_is_one_line(cli, granite_lake, monkeypatch, query, output_format, message):
+    if piped := isinstance(query, bytes):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(query)))
+    status, _, err = cli("sql", granite_lake, *([] if piped else [query]), "--format", output_format)
+    assert status == 1 and err.count("\n") == 1 and message in err
+
+
+def test_a_lost_or_damaged_file_is_explained_without_a_traceback(cli, tmp_path):
+    with routelake.Lake(tmp_path).create_run("r", granite.SHAPE).writer() as writer:
+        granite.append(writer, granite.rollouts()[0])
+    [tokens], [rollup] = (tmp_path.glob(f"{folder}/**/*.parquet") for folder in ("tokens", "expert_load"))
+    tokens.unlink()
+    rollup.write_bytes(b"junk")
+    assert cli("sql", tmp_path, "FROM routing")[2] == f"routelake: cannot read {tokens}: it does not exist\n"
+    assert "routelake verify" in cli("stats", tmp_path)[2]
+
+
+@pytest.mark.parametrize("command", [["sql", "FROM runs"], ["coactivation", "--run", "grpo"]])
+def test_parquet_is_not_written_to_a_terminal(cli, granite_lake, monkeypatch, command):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    status, out, err = cli(command[0], granite_lake, *command[1:], "--format", "parquet")
+    assert (status, out) == (1, "") and "redirect it" in err
+
+
+def test_ctrl_c_stops_a_query_and_the_shell_goes_on(tmp_path, monkeypatch, capsys):
+    def typed():
+        threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
+        yield "SELECT count(*) FROM range(1_000_000_000_000) WHERE hash(range) = 0;"
+        yield "SELECT 6 * 7;"
+        yield ".quit"
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr(shell_module, "_read", typed().__next__)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        shell_module.Shell(str(tmp_path), Format.CSV).run()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert capsys.readouterr().out.split()[-1] == "42"
 
 
 def shell(lake, home, *lines):
@@ -89,6 +144,20 @@ def test_stats_prints_the_summary_the_heatmap_and_the_alerts(cli, granite_lake):
     load = granite.load()
     marks = np.array(list("·░▒▓█"))[np.digitize(load / load.mean(axis=1, keepdims=True), [0.25, 0.75, 1.25, 2])]
     assert {f"{layer} {''.join(mark * 2 for mark in row)}" for layer, row in enumerate(marks)} <= set(lines)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "macro"),
+    [
+        (["coactivation"], "coactivation('grpo'"),
+        (["compare", "--other", "trainer", "--per", "request"], "compare_requests('grpo', 'trainer'"),
+    ],
+)
+def test_a_scan_command_gives_its_macros_rows(cli, granite_lake, granite_sql, arguments, macro):
+    filters = ["--layer", 12, "--first-step", 1, "--last-step", 2, "--phase", "response", "--format", "json"]
+    rows = json.loads(cli(*arguments, granite_lake, "--run", "grpo", *filters)[1])
+    query = f"FROM {macro}, layer := 12, first_step := 1, last_step := 2, phase := 'response') ORDER BY ALL"
+    assert rows and rows == granite_sql.sql(query).to_arrow_table().to_pylist()
 
 
 def test_stats_of_an_empty_run_says_so(cli, tmp_path):
