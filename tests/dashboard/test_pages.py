@@ -151,6 +151,16 @@ def test_two_steps_and_two_runs_stand_side_by_side(tab, granite_url):
     assert_shows(tab, granite.load(granite.trainer_rollouts()), nth=1)
     tab.page.get_by_role("button", name="Compare token by token").click()
     assert 0.75 < np.mean(tab.plotted("agreement", "y", trace=1)) < 0.85  # a fifth of the choices were moved
+    expect(tab.card("agreement")).to_contain_text("choices of routers")
+    tab.page.get_by_label("Run B").select_option("grpo")
+    expect(tab.card("agreement", "empty")).not_to_contain_text("choices of routers")
+    expect(tab.card("agreement", "empty")).not_to_contain_text("compare_layers")
+
+
+def test_the_sql_box_keeps_a_value_on_its_lines(tab, granite_url):
+    tab.open(granite_url, page="sql", query="SELECT E'a  b\\nc', repeat('step-1/', 99)")
+    assert tab.page.locator("tbody td").first.inner_text() == "a  b\nc"
+    assert tab.page.locator("tbody tr").bounding_box()["height"] < 60
 
 
 def test_the_theme_follows_the_system_until_one_is_chosen(tab, granite_url):
@@ -213,10 +223,15 @@ def test_94_layers_of_512_experts_can_be_told_apart_and_clicked(tab, tmp_path):
     experts = np.random.default_rng(0).random((60, 94, 512)).argpartition(10)[:, :, :10]
     with routelake.Lake(tmp_path).create_run("wide", routelake.ModelShape(94, 512, 10)).writer() as writer:
         writer.append("a", None, experts)
+    with routelake.Lake(tmp_path).create_run("x", granite.SHAPE).writer() as writer:
+        granite.append(writer, granite.rollouts()[0])
     with serve(tmp_path) as url:
         tab.open(url, page="run", order="id")
         area = tab.card("heatmap").locator(".nsewdrag").bounding_box()
         assert area["width"] / 512 >= 2 and area["height"] / 94 >= 5
         tab.click_cell(40, 300, (94, 512))
         expect(tab.card("expert_history")).to_contain_text("Layer 40, expert 300")
+        expect(tab.card("balance").locator(".xtick").last).not_to_contain_text(".")  # one minute, not milliseconds
+        tab.open(url, page="compare", run="x", other="wide")
+        expect(tab.card("difference", "empty")).to_contain_text("A has 32 experts a layer and B has 512")
         tab.page.goto("about:blank")

@@ -33,6 +33,7 @@ export class Card {
   #turn = 0;
   #url;
   #drawn;
+  #remarked;
 
   // With a `height` the body is a plot of at least that many pixels, else it is as high as its content.
   constructor(options) {
@@ -78,11 +79,18 @@ export class Card {
     } catch (error) {
       if (turn !== this.#turn || error.name === "AbortError") return undefined;
       this.#drawn = undefined;
+      this.query.replaceChildren("There is no query to show.");
       const onclick = () => this.load(values, { version, theme }, draw, look);
       this.#say("error", el("span", { role: "alert" }, error.message), el("button", { onclick }, "Try again"));
     } finally {
       if (turn === this.#turn) this.node.removeAttribute("aria-busy");
     }
+  }
+
+  // A note on the rows that are drawn. It goes when they do.
+  remark(text) {
+    this.note.textContent = text;
+    this.#remarked = true;
   }
 
   // Show a message in place of the chart.
@@ -91,6 +99,7 @@ export class Card {
     this.#url = this.#drawn = undefined;
     this.node.removeAttribute("aria-busy");
     this.download.removeAttribute("href");
+    this.query.replaceChildren("There is no query to show.");
     this.#say("empty", ...message);
   }
 
@@ -101,6 +110,7 @@ export class Card {
 
   #say(state, ...message) {
     this.node.dataset.state = state;
+    if (this.#remarked) this.note.textContent = "";
     this.notice.replaceChildren(...(state === "ready" ? [] : message));
   }
 }

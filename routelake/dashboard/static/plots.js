@@ -80,6 +80,8 @@ export function lines(node, rows, series, yaxis = {}, shapes = []) {
     hovertemplate: hover,
   }));
   const xaxis = { showgrid: false, ...(inTime ? {} : countAxis("step", x.at(-1) - x[0])) };
+  // Around a lone time, plotly would show a millisecond.
+  if (inTime && rows.length === 1) xaxis.range = [-300_000, 300_000].map((ms) => localTime(Date.parse(rows[0].period) + ms));
   return plot(node, traces, { xaxis, yaxis, shapes, hovermode: "x unified", showlegend: series.length > 1 });
 }
 

@@ -20,7 +20,7 @@ export function drawAlerts(card, rows, withRun) {
     ["Step", (row) => plain(row.step), true],
     ["What", (row) => link(target(row), row.message)],
   ];
-  card.note.textContent = rows.length > MAX_ROWS ? `The first ${MAX_ROWS} of ${rows.length}; the CSV has them all` : "";
+  card.remark(rows.length > MAX_ROWS ? `The first ${MAX_ROWS} of ${rows.length}; the CSV has them all` : "");
   card.body.style.setProperty("--limit", "250px");
   refill(card.body, table(columns, rows.slice(0, MAX_ROWS)));
 }

@@ -37,7 +37,7 @@ export function comparePage(run) {
 
   function drawAgreement(rows) {
     const skipped = sum(rows, "skipped") ? `; ${whole(sum(rows, "skipped"))} skipped, as the tokens differ` : "";
-    agreement.note.textContent = `${whole(sum(rows, "compared"))} choices of routers, compared as sets${skipped}`;
+    agreement.remark(`${whole(sum(rows, "compared"))} choices of routers, compared as sets${skipped}`);
     const line = (column, name, tone) => ({ column, name, mode: "lines+markers", line: { color: colour(tone) }, hovertemplate: "%{y:.2%}" });
     return perLayer(agreement.body, rows, [line("overlap", "experts in common", "blue"), line("same_set", "same set", "orange")], { tickformat: ".1~%" });
   }
@@ -58,7 +58,8 @@ export function comparePage(run) {
     label.show(state, labelOptions(state, labelRows));
     for (const control of [stepA, stepB, phase]) control.show(state);
 
-    const both = { ...context, version: `${context.version} ${context.lake.runs.find(({ name }) => name === state.other)?.version}` };
+    const other = context.lake.runs.find(({ name }) => name === state.other);
+    const both = { ...context, version: `${context.version} ${other?.version}` };
     const pair = { run: run.name, other: state.other, ...cellFilters(state) };
     const atSteps = { ...pair, step_a: state.step_a, step_b: state.step_b };
     const side = (card, letter, name, step) => {
@@ -66,9 +67,13 @@ export function comparePage(run) {
       return card.load({ run: name, first_step: step, last_step: step, ...cellFilters(state) }, both, (rows) => expertMap(card.body, rows));
     };
     const bar = { column: "js_divergence", type: "bar", name: "divergence", marker: { color: colour("blue") }, hovertemplate: "%{y:.3g}" };
+    const sides = [side(mapA, "A", run.name, state.step_a), side(mapB, "B", state.other, state.step_b)];
+    if (other && other.num_experts !== run.num_experts) {
+      for (const card of [difference, drift, agreement]) card.rest(`A has ${run.num_experts} experts a layer and B has ${other.num_experts}, so they cannot be matched.`);
+      return Promise.all(sides);
+    }
     await Promise.all([
-      side(mapA, "A", run.name, state.step_a),
-      side(mapB, "B", state.other, state.step_b),
+      ...sides,
       difference.load(atSteps, both, (rows) => drawChange(difference.body, rows)),
       drift.load(atSteps, both, (rows) => perLayer(drift.body, rows, [bar], { rangemode: "tozero", exponentformat: "e" })),
     ]);

@@ -146,7 +146,7 @@ export function requestPage(run) {
     const draw = (rows) => {
       const part = rows.length < request.tokens ? `Positions ${start} to ${rows.at(-1).position}. ` : "";
       const hint = rows.some((token) => token.text !== null) ? "" : " To see text, start the dashboard with --tokenizer.";
-      text.note.textContent = `${part}Prompts are grey. Click a token to move the chart there.${hint}`;
+      text.remark(`${part}Prompts are grey. Click a token to move the chart there.${hint}`);
       drawText(text.body, rows, marksOf(rows, held), { at, isMissing });
     };
     const tokens = await text.load({ ...key, start, stop: start + PAGE + WINDOW }, context, draw, at);

@@ -24,7 +24,7 @@ function drawRanks(card, rows) {
   const overall = layers[0].map((_, rank) => layers.reduce((total, list) => total + list[rank].ratio, 0) / layers.length);
   const worst = layers[0].map((_, rank) => layers.map((list) => list[rank]).reduce((a, b) => (b.ratio > a.ratio ? b : a)));
   const balancedness = layers.reduce((total, list) => total + 1 / Math.max(...list.map((row) => row.ratio)), 0) / layers.length;
-  card.note.textContent = `Over the mean rank, with contiguous placement. Balancedness is ${decimal(balancedness)} in the average layer.`;
+  card.remark(`Over the mean rank, placed contiguously. Mean balancedness is ${decimal(balancedness)}.`);
   const traces = [
     { type: "bar", name: "all layers", y: overall, marker: { color: colour("blue") }, hovertemplate: "%{y:.2f}×" },
     {

@@ -17,7 +17,7 @@ export function sqlPage() {
   const [status, output] = [el("span", { class: "aside", role: "status" }), el("div")];
   const cancel = el("button", { hidden: "", onclick: () => controller.abort() }, "Cancel");
   const download = el("button", { disabled: "", onclick: () => attempt(save) }, "Download CSV");
-  const result = el("section", { class: "card", hidden: "" }, output);
+  const result = el("section", { class: "card result", hidden: "" }, output);
   let controller;
   let asked;
   let run;
