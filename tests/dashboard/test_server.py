@@ -65,6 +65,21 @@ def test_a_bad_question_is_explained(granite_url, name, values, status, message)
     assert response.status_code == status and message in response.json()["error"]
 
 
+def test_missing_rows_are_counted_whether_or_not_the_last_token_has_routing(tmp_path):
+    rows = {"sampled": [0, -1], "forced": [0, -1, 1], "forced whole": [0, 1, 1], "bare": [-1, -1]}
+    with routelake.Lake(tmp_path).create_run("r", routelake.ModelShape(1, 2, 1)).writer() as writer:
+        for request_id, experts in rows.items():
+            writer.append(request_id, [5, 6, 7], np.reshape(experts, (-1, 1, 1)))
+
+    def missing(name, **values):
+        found = csv.DictReader(chart(url, name, run="r", format="csv", **values).text.splitlines())
+        return {row["request_id"]: int(row["missing_tokens"]) for row in found}
+
+    with serve(tmp_path) as url:
+        assert missing("requests") == {request_id: experts.count(-1) for request_id, experts in rows.items()}
+        assert all(missing("request", request=each) == {each: rows[each].count(-1)} for each in rows)
+
+
 def test_gauges_describe_each_run_and_its_newest_step(granite_url):
     families = text_string_to_metric_families(get(f"{granite_url}/metrics").text)
     found = {

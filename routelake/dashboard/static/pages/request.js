@@ -106,7 +106,7 @@ export function requestPage(run) {
   ];
 
   function showFacts(request) {
-    const missing = Math.max(request.tokens - 1 - request.routed_tokens, 0);
+    const missing = request.missing_tokens;
     const notes = { open: "a segment has not arrived", conflict: "its segments disagree on the tokens", complete: request.finish_reason ?? "" };
     const { reward, ...others } = request.annotations;
     about.textContent = [run.name, pairs(request.labels)].filter(Boolean).join(" · ");

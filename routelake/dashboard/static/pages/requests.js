@@ -8,14 +8,13 @@ export function requestsPage(run) {
   const [first, last] = [numberField("From step", "first_step", "first"), numberField("To step", "last_step", "newest")];
   const search = el("input", { type: "search", name: "search", onchange: () => change({ search: search.value || null }) });
   const list = new Card({ chart: "requests", title: "Requests", note: "The newest 200 that match", empty: "No request matches." });
-  const missing = (row) => row.tokens - 1 - row.routed_tokens;
   const columns = [
     ["Request", (row) => link({ page: "request", run: run.name, request: row.request_id }, row.request_id)],
     ["Labels", (row) => pairs(row.labels)],
     ["Ended by", (row) => row.finish_reason ?? "–"],
     ["Step", (row) => plain(row.step), true],
     ["Tokens", (row) => whole(row.tokens), true],
-    ["Without routing", (row) => (missing(row) > 0 ? badge(whole(missing(row)), "warn") : "0"), true],
+    ["Without routing", (row) => (row.missing_tokens > 0 ? badge(whole(row.missing_tokens), "warn") : "0"), true],
     ["Segments", (row) => whole(row.segments), true],
     ["Reward", (row) => decimal(row.reward), true],
   ];
