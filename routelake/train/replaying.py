@@ -58,6 +58,7 @@ class Replay:
         # The layers that are now inside a checkpoint whose recomputation comes back to us, and its signs.
         self._bound: dict[int, tuple[bool, object]] = {}
         self._loose = False  # some layer may be inside a checkpoint that does not
+        self._loose_now = False  # in the current forward pass: an earlier one may only have had no gradients
         self._open = False
 
     @property
@@ -129,6 +130,7 @@ class Replay:
             return forward(*args, **kwargs)
         signs = checkpoint_signs()
         if number not in self._bound:
+            self._loose_now |= any(signs)
             self._loose |= any(signs)
         elif signs != self._bound[number]:
             raise InputError(f"layer {number} has a checkpoint of its own inside the model's: remove one of the two")
@@ -176,6 +178,7 @@ class Replay:
             _check_tokens(ids, self._batch)
         self._checked_ids = None if module is self._decoder else ids
         self._native.clear()
+        self._loose_now = False
 
     @never_compiled
     def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -183,7 +186,7 @@ class Replay:
             return
         self._check_taken()
         hidden = next(iter(output.values() if isinstance(output, Mapping) else output))
-        if self._loose and isinstance(hidden, torch.Tensor) and hidden.requires_grad:
+        if self._loose_now and isinstance(hidden, torch.Tensor) and hidden.requires_grad:
             hidden.register_hook(self._check_open)  # type: ignore[no-untyped-call]
 
     def _check_open(self, gradient: torch.Tensor) -> None:

@@ -127,6 +127,18 @@ def test_a_users_own_checkpoint_is_right_inside_the_block_and_raises_outside(dev
         loss.backward()
 
 
+def test_a_pass_without_gradients_in_the_block_is_not_taken_for_a_checkpoint():
+    model = tiny_model("qwen3_moe").train()
+    batch = foreign_batch(model)
+    expected = gradients_by_hand(model, batch)
+    with replay(model, batch):
+        with torch.no_grad():  # as for the old log-probabilities
+            loss_of(model, batch)
+        loss = loss_of(model, batch)
+    loss.backward()
+    assert_same_gradients(take_gradients(model), expected)
+
+
 @both_kinds
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_a_users_own_checkpoint_inside_the_models_raises(reentrant):
