@@ -51,7 +51,7 @@ class Arrivals:
         self._run, self._wanted, self._done = run, wanted, done
         self.snapshot: Snapshot | None = None  # of the last look
         self._ready: deque[list[_Arrival]] = deque()
-        self._held: dict[str, int] = {}  # the number of segments of each request that was there at the last look
+        self._held: dict[str, int] = {}  # the number of segments of each of our requests at the last look
         self._conflicts: set[str] = set()
         self._num_in_partial_groups = 0
         self._ending: Ending | None = None
@@ -125,9 +125,9 @@ class Arrivals:
                 )
             if self._held.get(request_id) != segments:
                 self.restart_clock()  # also for another rank's share: the run is alive
-            held[request_id] = segments
             if zlib.crc32(key.encode()) % num_ranks != rank:
                 continue
+            held[request_id] = segments
             if self._held.get(request_id) != segments:
                 changed.append(row)
                 self._conflicts.discard(request_id)

@@ -133,6 +133,18 @@ def test_a_look_does_not_go_over_the_requests_already_yielded(monkeypatch):
     assert set(asked) == {"b1", "b2"}
 
 
+def test_a_look_does_not_go_over_the_share_of_other_ranks(monkeypatch):
+    run = new_run()
+    write(run, " ".join(f"a{number}" for number in range(20)))
+    batches = iter(Follower(run, rank=0, world_size=2))
+    own = ids_of(Follower(run, rank=0, world_size=2, timeout=0))
+    assert 0 < len(own) < 20 and ids_of(islice(batches, len(own))) == own
+    asked, lookup = [], Snapshot.lookup
+    monkeypatch.setattr(Snapshot, "lookup", lambda snapshot, ids: (asked.extend(ids), lookup(snapshot, ids))[1])
+    run.finish()
+    assert (ids_of(batches), asked) == ([], [])
+
+
 def test_ranks_that_are_given_share_whole_groups():
     run, names = new_run(), [f"{group}{number}" for group in "abcdefgh" for number in range(2)]
     write(run, " ".join(names))
