@@ -4,7 +4,7 @@ Letters: P prompt tokens, G generated tokens, N = P + G.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,18 @@ class Choice:
     @property
     def num_tokens(self) -> int:
         return self.prompt_tokens + self.output_tokens
+
+    @property
+    def lacks_length(self) -> bool:
+        """It was aborted, and its reply does not count the prompt."""
+        return self.experts is None and not self.prompt_tokens
+
+    def with_prompt(self, ids: Any) -> "Choice":
+        """With these ids for its prompt, unless the reply has its own."""
+        if self.prompt_ids is not None:
+            return self
+        prompt_tokens = len(sequence("prompt_token_ids", ids)) if self.lacks_length else self.prompt_tokens
+        return replace(self, prompt_ids=ids, prompt_tokens=prompt_tokens)
 
     def start(self, num_rows: int) -> int:
         """The position of the first row. No engine echoes it, but the rows always end before the last token."""

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, Protocol
 
 from routelake.ingest import fastdeploy, sglang, vllm
@@ -100,10 +99,7 @@ def with_prompts(choices: list[Choice], prompts: Any) -> list[Choice]:
     each = given if len(given) and is_sequence(given[0]) else [given]
     if len(choices) % len(each):
         raise InputError(f"prompt_token_ids has {len(each)} prompts for {len(choices)} choices")
-    return [
-        replace(choice, prompt_ids=first_of(choice.prompt_ids, each[number * len(each) // len(choices)]))
-        for number, choice in enumerate(choices)
-    ]
+    return [choice.with_prompt(each[number * len(each) // len(choices)]) for number, choice in enumerate(choices)]
 
 
 def prepare_all(run: Run, choices: list[Choice], tags: Tags, prefix: str = "") -> list[Turn]:

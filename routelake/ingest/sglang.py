@@ -76,7 +76,10 @@ def _from_meta_info(
 ) -> Choice:
     finish_reason = first_of(member(meta, "finish_reason", "type"), member(meta, "finish_reason"))
     experts = _experts(member(meta, FIELD), finish_reason, shape)
-    prompt_tokens = count("prompt_tokens", member(meta, "prompt_tokens"))
+    prompt_tokens = member(meta, "prompt_tokens")
+    if experts is None and not prompt_tokens:  # SGLang does not count the prompt of a request aborted in its queue
+        prompt_tokens = fields.length("prompt_token_ids", prompt_ids) or 0
+    prompt_tokens = count("prompt_tokens", prompt_tokens)
     own_logprobs, sampled_ids = _columns(meta, "output_token_logprobs")
     scored_ids = _columns(meta, "input_token_logprobs")[1]
     if prompt_ids is None and scored_ids and len(scored_ids) == prompt_tokens:  # with logprob_start_len=0

@@ -47,6 +47,8 @@ def prepare(run: Run, request_id: Any, choice: Choice, tags: Tags, phases: bool 
     request_id = checks.text("the request id", request_id)
     try:
         experts, shape = choice.experts, run.shape
+        if choice.lacks_length:
+            raise InputError("it was aborted, and the reply does not count its prompt: give prompt_token_ids")
         if experts is None:
             rows = max(choice.num_tokens - 1, 0), shape.num_moe_layers, shape.top_k
             experts = np.broadcast_to(np.int8(-1), rows)

@@ -28,6 +28,20 @@ def test_the_prompt_comes_from_the_caller_or_its_logprobs_or_is_unknown(run):
     sample.check(stored(run, reply, request_id="scored")[0])
 
 
+@pytest.mark.parametrize("counts", [{}, {"prompt_tokens": 0}])
+def test_a_request_aborted_in_the_queue_takes_its_length_from_its_prompt(run, counts):
+    sample = Sample.make()
+    meta = {"id": "b", "finish_reason": {"type": "abort"}, "completion_tokens": 0, **counts}
+    aborted = {"text": "", "output_ids": [], "meta_info": meta}
+    assert "give prompt_token_ids" in refusal(run, aborted)
+    whole, cut = stored(run, [sample.sglang("a"), aborted], prompt_token_ids=sample.prompt)
+    (echoed,) = stored(run, aborted | {"prompt_token_ids": sample.prompt}, request_id="c")
+    sample.check(whole)
+    for routing in (cut, echoed):
+        assert (routing.token_ids.tolist(), routing.finish_reason) == (sample.prompt, "abort")
+        assert not routing.valid.any() and not routing.sampled.any()
+
+
 def test_a_prompt_of_the_wrong_length_is_refused(run):
     reply = Sample.make().sglang() | {"prompt_token_ids": None}
     assert "counts 5 prompt tokens" in refusal(run, reply, prompt_token_ids=[1, 2])
