@@ -12,6 +12,7 @@ from routelake.cli.arguments import LakeUrl, RunName
 from routelake.cli.export_load import export_load, parse_labels
 from routelake.cli.terminal import console, note, progress_bar, visible
 from routelake.ingest.export import Layout, Selection, select, write_fastdeploy, write_npz
+from routelake.ingest.listing import check_local
 from routelake.lake.errors import ConflictError, InputError
 from routelake.lake.lake import Lake
 from routelake.query.placement import LoadFilter
@@ -61,6 +62,7 @@ def export(
     """Write a run's routing, or its expert load (sglang, eplb), as files that other programs read."""
     if output_format not in _LAYOUTS and (max_model_len or dtype):
         raise InputError("--max-model-len and --dtype belong to the fastdeploy formats")
+    check_local("--output", output)
     ranges = step_ranges(steps)
     load = LoadFilter(ranges, request or (), prefix, phase, parse_labels(label), source, policy_version, since, until)
     if output_format in (Format.SGLANG, Format.EPLB):

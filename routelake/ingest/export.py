@@ -143,13 +143,16 @@ def _file_name(request_id: str) -> str:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[Any]]:
     """A file that appears whole or not at all."""
-    partial = path.parent / f".{os.getpid()}.partial"
+    target = Path(os.path.realpath(path))  # a link stays a link
+    partial = target.parent / f".{os.getpid()}.partial"
     try:
+        if path.exists() and not path.is_file():  # the rename would remove a pipe or a device
+            raise StorageError(f"cannot write {path}: it is not a regular file")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(partial, "wb") as file:
                 yield file
-            partial.replace(path)
+            partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except StorageError:

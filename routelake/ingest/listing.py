@@ -10,6 +10,7 @@ from routelake.ingest.fastdeploy_store import LAYER_FILE, SUFFIX
 from routelake.lake.errors import InputError
 
 _REPLY_FILE = re.compile(r".*\.(json|jsonl|ndjson)(\.gz)?", re.IGNORECASE | re.DOTALL)
+_URL = re.compile(r"[a-z][a-z0-9+]+:/")  # as a Path leaves it
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,14 @@ def list_items(paths: Iterable[str | os.PathLike[str]]) -> Listing:
     items: dict[Path, Item] = {}
     ignored: list[Path] = []
     for path in map(Path, paths):
+        check_local("a path to ingest", path)
         try:
             files = list(_walk(path, set())) if path.is_dir() else [path]
             known = [
                 file for file in files if file is path or file.suffix == SUFFIX or _REPLY_FILE.fullmatch(file.name)
             ]
             if not known:
-                raise InputError(f"{path} holds no .json, .jsonl, .gz or .pdtensor files")
+                raise InputError(f"{path} holds no .json, .jsonl, .ndjson (also as .gz) or .pdtensor files")
             ignored += sorted(set(files) - set(known))
             for file in known:
                 owner = file.parent if LAYER_FILE.fullmatch(file.name) else file
@@ -48,6 +50,11 @@ def list_items(paths: Iterable[str | os.PathLike[str]]) -> Listing:
         except OSError as error:
             raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from error
     return Listing(tuple(items.values()), tuple(ignored))
+
+
+def check_local(name: str, path: Path) -> None:
+    if _URL.match(str(path)):
+        raise InputError(f"{name} must be a local file or folder, not a URL: {str(path).replace(':/', '://', 1)}")
 
 
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:

@@ -105,6 +105,22 @@ def test_a_refused_export_writes_nothing(filled, cli, tmp_path, options, cause):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_url_is_not_taken_for_a_folder(filled, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = cli("export", "--run", "r", "-o", "s3://bucket/out.npz")
+    assert result.status == 1 and "not a URL" in result.err
+    assert not (tmp_path / "s3:").exists()
+
+
+def test_a_pipe_or_a_link_is_never_replaced(filled, cli, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    result = cli("export", "--run", "r", "-o", tmp_path / "pipe")
+    assert result.status == 1 and "not a regular file" in result.err and (tmp_path / "pipe").is_fifo()
+    (tmp_path / "link").symlink_to(tmp_path / "out.npz")
+    assert cli("export", "--run", "r", "-o", tmp_path / "link").status == 0
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "out.npz").is_file()
+
+
 @pytest.mark.skipif(not os.environ.get("ROUTELAKE_PADDLE_PYTHON"), reason="set ROUTELAKE_PADDLE_PYTHON to run Paddle")
 def test_the_real_paddle_loads_what_is_exported(filled, cli, tmp_path):
     name, expected = "d:1:0:0", {}
