@@ -24,6 +24,8 @@ class Verdict(Enum):
 
 class _Digest(NamedTuple):
     start: int
+    routed: bool  # an aborted turn is not
+    tokens: int  # a CRC of the token ids
     whole: int  # a CRC of the token ids and the rows
     tail: int  # a CRC of the token ids and the last row, which no start offset cuts off
 
@@ -31,7 +33,7 @@ class _Digest(NamedTuple):
     def of(cls, turn: Turn) -> "_Digest":
         words, tokens = turn.segment.rows.words, 0 if turn.token_ids is None else token_crc(turn.token_ids)
         whole, tail = (zlib.crc32(np.ascontiguousarray(part).data, tokens) for part in (words, words[:, -1:]))
-        return cls(turn.segment.info.start, whole, tail)
+        return cls(turn.segment.info.start, bool(turn.segment.rows.valid.any()), tokens, whole, tail)
 
 
 class Repeats:
@@ -40,9 +42,12 @@ class Repeats:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._stored: dict[str, list[int]] = defaultdict(list)  # each segment's stop
-        segments = snapshot.merged.segments
-        for request_id, stop in zip(segments["request_id"].to_pylist(), segments["stop"].to_pylist(), strict=True):
+        self._ends: dict[str, int] = {}  # the stop of each request's last final segment
+        segments = snapshot.merged.segments.select(["request_id", "stop", "final"]).to_pydict().values()
+        for request_id, stop, final in zip(*segments, strict=True):
             self._stored[request_id].append(stop)
+            if final:
+                self._ends[request_id] = max(stop, self._ends.get(request_id, 0))
         self._added: dict[str, dict[int, _Digest]] = {}  # by stop
 
     def request_ids(self) -> list[str]:
@@ -71,21 +76,36 @@ class Repeats:
 
     def judge(self, turn: Turn, stored: Routing | None, joins: bool) -> Verdict:
         """`joins` says that the id was meant to join turns, or that the lake can check the join by the token ids."""
+        verdict, info = self._judge_rows(turn, stored, joins), turn.segment.info
+        completes = info.final and info.stop > self._ends.get(info.request_id, 0)
+        return Verdict.NEW if verdict is Verdict.REPEAT and completes else verdict
+
+    def add(self, turn: Turn) -> None:
+        info, ours = turn.segment.info, _Digest.of(turn)
+        added = self._added.setdefault(info.request_id, {})
+        if ours.routed or info.stop not in added:
+            added[info.stop] = ours
+        if info.final:
+            self._ends[info.request_id] = max(info.stop, self._ends.get(info.request_id, 0))
+
+    def _judge_rows(self, turn: Turn, stored: Routing | None, joins: bool) -> Verdict:
         request_id, stop = turn.request_id, turn.segment.info.stop
         added, stops = self._added.get(request_id, {}), self._stored.get(request_id, [])
         if stop in added:
-            start, whole, tail = added[stop]
-            ours = _Digest.of(turn)
-            if ours.start == start:
-                return Verdict.REPEAT if ours.whole == whole else Verdict.CLASH
+            ours, theirs = _Digest.of(turn), added[stop]
+            if ours.routed != theirs.routed:  # a partial rollout that was aborted as it resumed ends where it was
+                if ours.tokens != theirs.tokens:
+                    return Verdict.CLASH
+                return Verdict.NEW if ours.routed else Verdict.REPEAT
+            if ours.start == theirs.start:
+                return Verdict.REPEAT if ours.whole == theirs.whole else Verdict.CLASH
             # The same turn may come once whole and once from a start offset.
-            return Verdict.CLASH if ours.tail != tail else Verdict.NEW if ours.start < start else Verdict.REPEAT
+            if ours.tail != theirs.tail:
+                return Verdict.CLASH
+            return Verdict.NEW if ours.start < theirs.start else Verdict.REPEAT
         if stored is not None:
             return self._compare(turn, stored, max((other for other in stops if other < stop), default=0))
         return Verdict.NEW if joins or not self.has_other_turns(turn) else Verdict.CLASH
-
-    def add(self, turn: Turn) -> None:
-        self._added.setdefault(turn.request_id, {})[turn.segment.info.stop] = _Digest.of(turn)
 
     def _compare(self, turn: Turn, stored: Routing, earlier_stop: int) -> Verdict:
         segment = turn.segment

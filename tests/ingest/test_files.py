@@ -157,6 +157,28 @@ def test_a_history_resent_under_new_weights_is_a_repeat_the_second_time(run, cli
     assert "2 were there already" in ingest(cli, tmp_path, content).out
 
 
+@pytest.mark.parametrize("together", [False, True])
+def test_a_turn_that_comes_again_as_the_last_completes_its_request(run, cli, tmp_path, together):
+    records = [{"request_id": "t", "final": final, "reply": REPLIES[0]} for final in (False, True)]
+    for part in [records] if together else [records[:1], records[1:]]:
+        assert ingest(cli, tmp_path, lines(part)).status == 0
+    assert run.get("t").complete
+    assert "2 were there already" in ingest(cli, tmp_path, lines(records)).out
+    run.compact()
+    assert "2 were there already" in ingest(cli, tmp_path, lines(records)).out
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_partial_rollout_that_is_aborted_as_it_resumes_is_no_clash(run, cli, tmp_path, order):
+    sample = Sample.make()
+    choice = {"finish_reason": "abort", "token_ids": [], "routed_experts": None}
+    aborted = {"id": "x", "prompt_token_ids": sample.prompt + sample.output, "choices": [choice]}
+    content = lines({"request_id": "t", "final": False, "reply": reply} for reply in [sample.vllm(), aborted][::order])
+    assert ingest(cli, tmp_path, content).status == 0
+    sample.check(run.get("t"))
+    assert "2 were there already" in ingest(cli, tmp_path, content).out
+
+
 def test_turns_that_disagree_are_reported_every_time(run, cli, tmp_path):
     content = lines([Sample.make(0).vllm(), Sample.make(1, prompt=11).vllm(), REPLIES[0]])
     for _ in range(2):
@@ -189,6 +211,7 @@ def test_a_whole_reply_fills_the_gap_before_its_offset_twin(run, cli, tmp_path):
         ([*SMALL_OPTIONS, "--label", "x"], "NAME=VALUE"),
         ([*SMALL_OPTIONS, "--format", "sglang"], "in the format of vllm, not sglang"),
         ([*SMALL_OPTIONS, "no-such-file"], "cannot read no-such-file"),
+        ([*SMALL_OPTIONS, "s3://bucket/replies"], "not a URL"),
     ],
 )
 def test_a_mistake_in_the_command_is_named(cli, tmp_path, options, cause):
