@@ -53,6 +53,7 @@ class Arrivals:
         self._ready: deque[list[_Arrival]] = deque()
         self._held: dict[str, int] = {}  # the number of segments of each of our requests at the last look
         self._conflicts: set[str] = set()
+        self._unannotated: set[str] = set()
         self._num_in_partial_groups = 0
         self._ending: Ending | None = None
         self.restart_clock()
@@ -116,7 +117,9 @@ class Arrivals:
             zip(*requests.select(names).to_pydict().values(), strict=True)
         ):
             if not self._wanted.annotations <= dict(annotations).keys():
+                self._unannotated.add(request_id)
                 continue
+            self._unannotated.discard(request_id)
             key = group if group_size else request_id
             if key is None:
                 raise InputError(
@@ -140,6 +143,13 @@ class Arrivals:
 
     def _end(self, ending: Ending) -> None:
         self._ending = ending
+        if self._unannotated:
+            logger.warning(
+                "run %r: %d requests are left out, which never got all of the annotations %s",
+                self._run.name,
+                len(self._unannotated),
+                sorted(self._wanted.annotations),
+            )
         if self._num_in_partial_groups:
             logger.warning(
                 "run %r: %d requests are left out, in groups that never reached %s",

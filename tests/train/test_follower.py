@@ -95,6 +95,19 @@ def test_a_request_waits_for_its_reward(option):
         assert (batch.request_ids, batch.annotations) == ((name,), ({"reward": reward},))
 
 
+def test_requests_whose_reward_never_came_are_reported(caplog):
+    run = new_run()
+    write(run, "a1 a2 a3")
+    batches = iter(Follower(run, annotations=["reward"]))
+    for name in ("a1", "a2"):
+        with run.writer() as writer:
+            writer.annotate(name, reward=1)
+        assert next(batches).request_ids == (name,)
+    run.finish()
+    assert ids_of(batches) == []
+    assert "1 requests are left out, which never got all of the annotations ['reward']" in caplog.text
+
+
 def test_a_time_out_hands_over_the_batch_that_was_filling():
     run = new_run()
     write(run, "a1 a2 a3")
