@@ -49,7 +49,8 @@ def export(
     request: Annotated[list[str] | None, typer.Option(help="Only this request id. May be repeated.")] = None,
     prefix: Annotated[str | None, typer.Option(help="Only the requests whose id starts with this.")] = None,
     max_model_len: Annotated[
-        int | None, typer.Option(min=1, help="FastDeploy: rows in each file. The default is the longest request's.")
+        int | None,
+        typer.Option(min=1, max=1 << 24, help="FastDeploy: rows in each file. The default is the longest request's."),
     ] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="FastDeploy: the ids' type, if not the narrowest.")] = None,
     phase: Annotated[str | None, typer.Option(help="Load: only prompt or response tokens.")] = None,

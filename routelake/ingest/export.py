@@ -110,7 +110,8 @@ def write_fastdeploy(
     """A store directory as FastDeploy writes it. Returns the names of the requests whose id cannot name a file."""
     shape = selection.snapshot.manifest.shape
     longest = max(selection.requests["tokens"].to_pylist(), default=0)
-    if max_model_len is not None and max_model_len < longest:
+    # The last token needs no row. A file that was full to the model's length came in with a token beyond it.
+    if max_model_len is not None and max_model_len < longest - 1:
         raise InputError(f"--max-model-len is {max_model_len}, but the longest request has {longest} tokens")
     kind = np.dtype(dtype or f"u{fastdeploy.id_bytes(shape)}")
     if shape.num_experts > np.iinfo(kind).max:
@@ -121,7 +122,8 @@ def write_fastdeploy(
         if name != routing.request_id:
             renamed[routing.request_id] = name
         table = np.full((shape.num_moe_layers, max_model_len or longest, shape.top_k), np.array(-1).astype(kind))
-        table[:, np.flatnonzero(routing.valid)] = routing.experts[routing.valid].transpose(1, 0, 2)
+        rows = np.flatnonzero(routing.valid[: table.shape[1]])
+        table[:, rows] = routing.experts[rows].transpose(1, 0, 2)
         if layout == "layers":
             files = {folder / name / f"layer_{index}.pdtensor": layer for index, layer in enumerate(table)}
         else:

@@ -96,13 +96,22 @@ def test_a_conflict_is_left_out_and_reported(filled, cli, tmp_path):
         (["--steps", "7"], "no requests that match"),
         (["--steps", "1..2"], "--steps takes"),
         (["--request", "nobody"], "no request 'nobody'"),
-        (["--format", "fastdeploy-flat", "--max-model-len", "8"], "the longest request has 9 tokens"),
+        (["--format", "fastdeploy-flat", "--max-model-len", "7"], "the longest request has 9 tokens"),
     ],
 )
 def test_a_refused_export_writes_nothing(filled, cli, tmp_path, options, cause):
     result = cli("export", "--run", "r", "-o", tmp_path / "out", *options)
     assert result.status == 1 and cause in result.err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_file_that_is_full_to_the_models_length_goes_back_out_as_it_came(run, cli, tmp_path):
+    table = Sample.make().table(length=8)
+    (tmp_path / "a.pdtensor").write_bytes(pickle.dumps(table, protocol=4))
+    assert cli("ingest", tmp_path / "a.pdtensor", "--run", "r").status == 0
+    options = "--format", "fastdeploy-flat", "--max-model-len", 8
+    assert cli("export", "--run", "r", "-o", tmp_path / "out", *options).status == 0
+    np.testing.assert_array_equal(pickle.loads((tmp_path / "out" / "a.pdtensor").read_bytes()), table)
 
 
 def test_a_url_is_not_taken_for_a_folder(filled, cli, tmp_path, monkeypatch):
