@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from routelake.ingest.choice import Choice
+from routelake.ingest.payload import LIMIT_TOKENS
 from routelake.lake import checks
 from routelake.lake.errors import InputError
 from routelake.lake.run import Run
@@ -50,6 +51,8 @@ def prepare(run: Run, request_id: Any, choice: Choice, tags: Tags, phases: bool 
         if choice.lacks_length:
             raise InputError("it was aborted, and the reply does not count its prompt: give prompt_token_ids")
         if experts is None:
+            if choice.num_tokens > LIMIT_TOKENS:  # no payload bounds the rows that are made here
+                raise InputError(f"it was aborted at {choice.num_tokens:,} tokens, past the limit of {LIMIT_TOKENS:,}")
             rows = max(choice.num_tokens - 1, 0), shape.num_moe_layers, shape.top_k
             experts = np.broadcast_to(np.int8(-1), rows)
         start, token_ids = choice.start(len(experts)), choice.token_ids()

@@ -117,6 +117,12 @@ def test_a_request_aborted_before_any_forward_pass_is_missing(run):
     assert len(routing.valid) == 9 and not routing.valid.any()
 
 
+def test_an_aborted_reply_cannot_claim_any_length(run):
+    choice = {"finish_reason": "abort", "routed_experts": None}
+    reply = {"id": "a", "choices": [choice], "usage": {"prompt_tokens": 3_000_000, "completion_tokens": 0}}
+    assert "past the limit of 1,048,576" in refusal(run, reply)
+
+
 @pytest.mark.parametrize(("prompt", "start"), [(1, 0), (5, 5)])
 def test_a_reply_with_no_rows_is_stored(run, prompt, start):
     sample = Sample.make(prompt=prompt, output=1)
