@@ -3,6 +3,7 @@
 import os
 import shutil
 import uuid
+from typing import NamedTuple
 
 import pytest
 
@@ -39,3 +40,24 @@ def lake_url(request, tmp_path):
     if request.param == "s3":
         return request.getfixturevalue("s3_url")
     return str(tmp_path / "lake") if request.param == "folder" else f"memory://{uuid.uuid4().hex}"
+
+
+class Ended(NamedTuple):
+    status: int
+    out: str | bytes  # bytes if it is Parquet
+    err: str
+
+
+@pytest.fixture
+def routelake_cli(capsysbinary):
+    """Runs a command in this process."""
+    from routelake.cli import main
+
+    def run(*arguments):
+        capsysbinary.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        out, err = capsysbinary.readouterr()
+        return Ended(ended.value.code or 0, out if out.startswith(b"PAR1") else out.decode(), err.decode())
+
+    return run

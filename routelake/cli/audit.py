@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from routelake.cli.arguments import LakeUrl, RunName
+from routelake.cli.filters import StepRange, step_range
 from routelake.cli.loading import DeviceOption, Dtype, DtypeOption, ModelName, load_model
 from routelake.cli.terminal import note, print_table, progress_bar, visible
 from routelake.lake import checks
@@ -33,7 +34,7 @@ def audit(
     model: ModelName,
     dtype: DtypeOption = Dtype.AUTO,
     device: DeviceOption = None,
-    step: Annotated[list[int] | None, typer.Option(min=0, help="Only this step. May be repeated.")] = None,
+    steps: StepRange = None,
     where: Annotated[str | None, typer.Option(help="SQL over the columns of the requests view.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="At most this many requests.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Requests in a forward pass.")] = 4,
@@ -49,7 +50,7 @@ def audit(
 
     from routelake.train import RoutingDataset
 
-    dataset = RoutingDataset(source, batch_size, steps=step or None, where=where, rank=0, world_size=1)
+    dataset = RoutingDataset(source, batch_size, steps=step_range(steps), where=where, rank=0, world_size=1)
     request_ids = dataset.request_ids[:limit]
     if limit:
         dataset = RoutingDataset(source, batch_size, request_ids=request_ids, rank=0, world_size=1)

@@ -3,6 +3,7 @@
 from routelake.cli import scanning
 from routelake.cli.answers import Format
 from routelake.cli.arguments import LakeUrl, RunName
+from routelake.cli.filters import StepRange
 from routelake.cli.spread import RayAddress
 from routelake.lake.lake import Lake
 from routelake.query.scans import coactivation_scan
@@ -12,12 +13,12 @@ def coactivation(
     lake: LakeUrl,
     run: RunName,
     layer: scanning.Layer = None,
-    first_step: scanning.FirstStep = None,
-    last_step: scanning.LastStep = None,
+    steps: StepRange = None,
     phase: scanning.Phase = None,
+    label: scanning.Labels = None,
     output_format: scanning.OutputFormat = Format.TABLE,
     ray: RayAddress = None,
 ) -> None:
     """How often two experts are chosen for the same token: the SQL macro of this name, here or on Ray."""
-    scan = coactivation_scan(run, {"layer": layer, "first_step": first_step, "last_step": last_step, "phase": phase})
+    scan = coactivation_scan(run, scanning.macro_filters(layer, steps, phase, label))
     scanning.print_scan(scan, [Lake(lake).run(run)], ray, output_format)

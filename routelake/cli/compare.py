@@ -8,6 +8,7 @@ import typer
 from routelake.cli import scanning
 from routelake.cli.answers import Format
 from routelake.cli.arguments import LakeUrl, RunName
+from routelake.cli.filters import StepRange
 from routelake.cli.spread import RayAddress
 from routelake.lake.lake import Lake
 from routelake.query.scans import comparison_scan
@@ -25,14 +26,14 @@ def compare(
     other: Annotated[str, typer.Option(help="The run to compare with, over the same request ids.")],
     per: Annotated[Per, typer.Option(help="What each row of the result is.")] = Per.LAYER,
     layer: scanning.Layer = None,
-    first_step: scanning.FirstStep = None,
-    last_step: scanning.LastStep = None,
+    steps: StepRange = None,
     phase: scanning.Phase = None,
+    label: scanning.Labels = None,
     output_format: scanning.OutputFormat = Format.TABLE,
     ray: RayAddress = None,
 ) -> None:
     """Compare two runs' experts for the same tokens, as sets: the SQL macros compare_*, here or on Ray."""
-    filters = {"layer": layer, "first_step": first_step, "last_step": last_step, "phase": phase}
+    filters = scanning.macro_filters(layer, steps, phase, label)
     opened = Lake(lake)
     scanning.print_scan(
         comparison_scan(run, other, per.value, filters), [opened.run(run), opened.run(other)], ray, output_format

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from routelake.cli.arguments import DryRun, LakeUrl, RunName
-from routelake.cli.export import step_ranges
+from routelake.cli.filters import StepRange, step_range
 from routelake.cli.terminal import visible
 from routelake.lake.errors import InputError
 from routelake.lake.lake import Lake
@@ -16,20 +16,18 @@ def delete(
     run: RunName,
     request: Annotated[list[str] | None, typer.Option(help="This request id. May be repeated.")] = None,
     prefix: Annotated[str | None, typer.Option(help="The requests whose id starts with this.")] = None,
-    steps: Annotated[str | None, typer.Option(help="The requests of these steps, as in 3 or 10-19 or 100-.")] = None,
+    steps: StepRange = None,
     whole_run: Annotated[bool, typer.Option("--whole-run", help="The run itself, with all that it holds.")] = False,
     dry_run: DryRun = False,
 ) -> None:
     """Delete the requests that meet all the given conditions, or a run. `compact` and `gc` then free the space."""
     if whole_run == (request is not None or prefix is not None or steps is not None):
         raise InputError("give --request, --prefix or --steps, or else --whole-run")
-    ranges = [range(first, last + 1) for first, last in step_ranges(steps)]
-    if steps is not None and len(ranges) != 1:
-        raise InputError(f"--steps takes one step or one range here, not {steps!r}")
+    chosen = step_range(steps)
     opened, verb = Lake(lake), "Would delete" if dry_run else "Deleted"
     target = opened.run(run)
     if not whole_run:
-        count = target.delete(request, prefix=prefix, steps=ranges[0] if ranges else None, dry_run=dry_run)
+        count = target.delete(request, prefix=prefix, steps=chosen, dry_run=dry_run)
         print(visible(f"{verb} {count:,} requests of run {run!r}."))
     elif dry_run:
         print(visible(f"{verb} run {run!r}, with its {len(target.request_ids()):,} requests."))

@@ -1,6 +1,5 @@
 """`routelake export`."""
 
-import re
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -9,7 +8,8 @@ from typing import Annotated
 import typer
 
 from routelake.cli.arguments import LakeUrl, RunName
-from routelake.cli.export_load import export_load, parse_labels
+from routelake.cli.export_load import export_load
+from routelake.cli.filters import parse_labels, step_ranges
 from routelake.cli.terminal import console, note, progress_bar, visible
 from routelake.ingest.export import Layout, Selection, select, write_fastdeploy, write_npz
 from routelake.ingest.listing import check_local
@@ -73,18 +73,6 @@ def export(
         raise InputError("--phase, --label, --source, --policy-version, --since and --until belong to sglang and eplb")
     selection = select(Lake(lake).run(run), request or (), prefix, ranges)
     _export_requests(selection, output, output_format, max_model_len, dtype)
-
-
-def step_ranges(steps: str | None) -> list[tuple[int, int]]:
-    """`--steps` as ranges that include both ends."""
-    ranges = []
-    for part in [] if steps is None else steps.split(","):
-        found = re.fullmatch(r"\s*([0-9]{1,18})\s*(-\s*([0-9]{1,18})?)?\s*", part)
-        if not found:
-            raise InputError(f"--steps takes steps and ranges, as in 3 or 0-9,20 or 100-, not {steps!r}")
-        first = int(found[1])
-        ranges.append((first, int(found[3] or 2**63 - 1) if found[2] else first))
-    return ranges
 
 
 def _export_requests(

@@ -13,16 +13,6 @@ from routelake.lake.run import Run
 from routelake.query.placement import LoadFilter, computed_load
 
 
-def parse_labels(pairs: list[str] | None) -> dict[str, str]:
-    labels: dict[str, str] = {}
-    for pair in pairs or ():
-        name, equals, value = pair.partition("=")
-        if not name or not equals or name in labels:
-            raise InputError(f"--label takes NAME=VALUE, once for each name, not {pair!r}")
-        labels[name] = value
-    return labels
-
-
 def export_load(run: Run, wanted: LoadFilter, output: Path, for_sglang: bool) -> None:
     """SGLang takes {"logical_count": [all layers, E]}, and EPLB's `rebalance_experts` a bare [MoE layers, E]."""
     plain = ".json" if for_sglang else ".npy"

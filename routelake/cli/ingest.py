@@ -10,6 +10,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from routelake.cli import shapes
 from routelake.cli.arguments import LakeUrl, RunName
+from routelake.cli.filters import parse_labels
 from routelake.cli.spread import RayAddress, joined
 from routelake.cli.terminal import console, note, visible
 from routelake.ingest.files import Options, Report, ingest_items
@@ -48,7 +49,7 @@ def ingest(
     """Store the routing in saved vLLM, SGLang or FastDeploy replies, or in FastDeploy's store directory."""
     options = Options(
         engine=engine and engine.value,
-        tags=Tags(step=step, policy_version=policy_version, labels=_labels(label or [])),
+        tags=Tags(step=step, policy_version=policy_version, labels=parse_labels(label)),
         id_prefix=id_prefix,
         only_last_turn=only_last_turn,
         max_bytes=max_bytes,
@@ -73,14 +74,6 @@ def ingest(
                     for failure in part.failures:
                         note(str(failure))
     _print_report(report, run)
-
-
-def _labels(pairs: list[str]) -> dict[str, str]:
-    split = [pair.partition("=") for pair in pairs]
-    for name, equals, value in split:
-        if not name or not equals:
-            raise InputError(f"--label takes NAME=VALUE, not {name + equals + value!r}")
-    return {name: value for name, _, value in split}
 
 
 def _print_report(report: Report, run: str) -> None:

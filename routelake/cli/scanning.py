@@ -1,20 +1,27 @@
 """What `coactivation` and `compare` share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from routelake.cli.answers import Format, answer, check_output, one_line_errors
+from routelake.cli.filters import parse_labels, step_range
 from routelake.cli.spread import joined
 from routelake.lake.run import Run
 from routelake.query.connection import connect_snapshots
 from routelake.query.scans import Scan
 
 Layer = Annotated[int | None, typer.Option(help="This layer alone.")]
-FirstStep = Annotated[int | None, typer.Option(help="From this step on.")]
-LastStep = Annotated[int | None, typer.Option(help="Up to and including this step.")]
+Labels = Annotated[list[str] | None, typer.Option("--label", help="Only this NAME=VALUE. May be repeated.")]
 Phase = Annotated[str | None, typer.Option(help="Only prompt or response tokens.")]
 OutputFormat = Annotated[Format, typer.Option("--format", help="How to write the result.")]
+
+
+def macro_filters(layer: int | None, steps: str | None, phase: str | None, labels: list[str] | None) -> dict[str, Any]:
+    filters: dict[str, Any] = {"layer": layer, "phase": phase, "labels": parse_labels(labels) or None}
+    if (chosen := step_range(steps)) is not None:
+        filters |= {"first_step": chosen.start, "last_step": chosen.stop - 1}
+    return filters
 
 
 def print_scan(scan: Scan, runs: list[Run], address: str | None, output_format: Format) -> None:

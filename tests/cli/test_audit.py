@@ -77,7 +77,7 @@ def test_it_prints_the_gap_and_stores_the_trainers_routing_for_sql(routelake_cli
 def test_a_second_audit_replaces_the_requests_that_it_covers(routelake_cli, lake, model):
     command = ["audit", lake.url, "--run", "r'1", "--model", model]
     assert routelake_cli(*command, "--limit", 2).status == 0
-    ended = routelake_cli(*command, "--step", 1, "--step", 2, "--where", "tokens < 10", "--dtype", "bfloat16")
+    ended = routelake_cli(*command, "--steps", "1-", "--where", "tokens < 10", "--dtype", "bfloat16")
     assert "Replacing 1 requests" in ended.err
     sources = routelake.connect(lake).sql("SELECT request_id, source FROM segments WHERE run LIKE '%trainer'")
     assert sorted(sources.fetchall()) == [("b", "audit in bfloat16"), ("it's", "audit in float32")]
@@ -107,7 +107,7 @@ def test_what_cannot_be_audited_gives_one_line_and_harms_no_run(routelake_cli, l
         (["--run", "absent"], "no run 'absent'"),
         (["--run", "r'1", "--into", "draft"], "is not an audit of"),
         (["--run", "draft", "--into", "draft"], "is not an audit of"),
-        (["--run", "draft", "--step", 7], "no complete request"),
+        (["--run", "draft", "--steps", 7], "no complete request"),
         (["--run", "draft", "--where", "nonsense"], "nonsense"),
         (["--run", "other"], "the model has 3 layers (dense: 0)"),
         (["--run", "blind"], "without token ids"),

@@ -13,7 +13,6 @@ import pytest
 
 import routelake
 from tests import s3_server
-from tests.cli.conftest import routelake_cli  # noqa: F401
 from tests.cluster import ray_cluster
 from tests.lake.common import SHAPE, rows, tokens
 
@@ -70,7 +69,7 @@ def contents(lake):
         return [sorted(connection.sql(query).fetchall()) for query in ("FROM routing", load)]
 
 
-def test_the_commands_join_a_cluster_by_its_address(address, lake, routelake_cli, tmp_path):  # noqa: F811
+def test_the_commands_join_a_cluster_by_its_address(address, lake, routelake_cli, tmp_path):
     url = lake.url
     compare = "compare", url, "--run", "a", "--other", "b", "--format", "json"
     assert routelake_cli(*compare, "--ray", address).out == routelake_cli(*compare).out

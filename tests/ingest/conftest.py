@@ -1,9 +1,6 @@
-from types import SimpleNamespace
-
 import pytest
 
 import routelake
-from routelake.cli import main
 from tests.ingest.samples import GRANITE, SMALL
 
 
@@ -23,13 +20,6 @@ def granite(lake):
 
 
 @pytest.fixture
-def cli(capsys, tmp_path):
+def cli(routelake_cli, tmp_path):
     """Runs a command on the `lake` fixture's folder."""
-
-    def call(command, *arguments):
-        with pytest.raises(SystemExit) as stopped:
-            main([command, str(tmp_path / "lake"), *map(str, arguments)])
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=stopped.value.code, out=out, err=err)
-
-    return call
+    return lambda command, *arguments: routelake_cli(command, tmp_path / "lake", *arguments)

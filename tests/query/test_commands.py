@@ -15,42 +15,31 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import routelake
-from routelake.cli import main
 from routelake.cli import shell as shell_module
 from routelake.cli.answers import Format
 from tests.query import granite
 
 
-@pytest.fixture
-def cli(capsysbinary):
-    """Run a command, and return its exit status, output and errors."""
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as ended:
-            main([str(argument) for argument in arguments])
-        out, err = capsysbinary.readouterr()
-        return ended.value.code, out if out.startswith(b"PAR1") else out.decode(), err.decode()
-
-    return run
-
-
-def test_each_format_holds_the_same_rows(cli, granite_lake):
+def test_each_format_holds_the_same_rows(routelake_cli, granite_lake):
     query = "SELECT run, requests FROM runs"
     expected = [{"run": "grpo", "requests": 32}, {"run": "trainer", "requests": 12}]
-    out = {name: cli("sql", granite_lake, query, "--format", name)[1] for name in ("table", "csv", "json", "parquet")}
+    out = {
+        name: routelake_cli("sql", granite_lake, query, "--format", name)[1]
+        for name in ("table", "csv", "json", "parquet")
+    }
     assert json.loads(out["json"]) == pq.read_table(io.BytesIO(out["parquet"])).to_pylist() == expected
     assert out["csv"].split() == ["run,requests", "grpo,32", "trainer,12"]
     assert out["table"].split()[-4:] == ["grpo", "32", "trainer", "12"]
 
 
-def test_csv_keeps_text_from_becoming_a_formula(cli, granite_lake):
+def test_csv_keeps_text_from_becoming_a_formula(routelake_cli, granite_lake):
     query = """SELECT '=1+1' AS "@name", '+cmd', ' -2', E'\\t=x', -2, 'a=b'"""
-    header, row = csv.reader(io.StringIO(cli("sql", granite_lake, query, "--format", "csv")[1]))
+    header, row = csv.reader(io.StringIO(routelake_cli("sql", granite_lake, query, "--format", "csv")[1]))
     assert (header[0], row) == ("'@name", ["'=1+1", "'+cmd", "' -2", "'\t=x", "-2", "a=b"])
 
 
-def test_a_bad_query_is_one_line(cli, granite_lake):
-    status, _, err = cli("sql", granite_lake, "FROM balance('nope')")
+def test_a_bad_query_is_one_line(routelake_cli, granite_lake):
+    status, _, err = routelake_cli("sql", granite_lake, "FROM balance('nope')")
     assert status == 1 and err.count("\n") == 1 and "there is no run 'nope'" in err
 
 
@@ -64,27 +53,29 @@ def test_a_bad_query_is_one_line(cli, granite_lake):
         ("SELECT CASE WHEN range > 900_000 THEN error('late') END FROM range(1_000_000)", "parquet", ": late"),
     ],
 )
-def test_what_cannot_be_read_or_written_is_one_line(cli, granite_lake, monkeypatch, query, output_format, message):
+def test_what_cannot_be_read_or_written_is_one_line(
+    routelake_cli, granite_lake, monkeypatch, query, output_format, message
+):
     if piped := isinstance(query, bytes):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(query)))
-    status, _, err = cli("sql", granite_lake, *([] if piped else [query]), "--format", output_format)
+    status, _, err = routelake_cli("sql", granite_lake, *([] if piped else [query]), "--format", output_format)
     assert status == 1 and err.count("\n") == 1 and message in err
 
 
-def test_a_lost_or_damaged_file_is_explained_without_a_traceback(cli, tmp_path):
+def test_a_lost_or_damaged_file_is_explained_without_a_traceback(routelake_cli, tmp_path):
     with routelake.Lake(tmp_path).create_run("r", granite.SHAPE).writer() as writer:
         granite.append(writer, granite.rollouts()[0])
     [tokens], [rollup] = (tmp_path.glob(f"{folder}/**/*.parquet") for folder in ("tokens", "expert_load"))
     tokens.unlink()
     rollup.write_bytes(b"junk")
-    assert cli("sql", tmp_path, "FROM routing")[2] == f"routelake: cannot read {tokens}: it does not exist\n"
-    assert "routelake verify" in cli("stats", tmp_path)[2]
+    assert routelake_cli("sql", tmp_path, "FROM routing")[2] == f"routelake: cannot read {tokens}: it does not exist\n"
+    assert "routelake verify" in routelake_cli("stats", tmp_path)[2]
 
 
 @pytest.mark.parametrize("command", [["sql", "FROM runs"], ["coactivation", "--run", "grpo"]])
-def test_parquet_is_not_written_to_a_terminal(cli, granite_lake, monkeypatch, command):
+def test_parquet_is_not_written_to_a_terminal(routelake_cli, granite_lake, monkeypatch, command):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    status, out, err = cli(command[0], granite_lake, *command[1:], "--format", "parquet")
+    status, out, err = routelake_cli(command[0], granite_lake, *command[1:], "--format", "parquet")
     assert (status, out) == (1, "") and "redirect it" in err
 
 
@@ -136,8 +127,8 @@ def test_the_shell_survives_errors_refreshes_and_keeps_its_history(tmp_path):
     assert "arrived" in shell(lake.url, tmp_path, "\x1b[A\x1b[A")  # up, past .quit
 
 
-def test_stats_prints_the_summary_the_heatmap_and_the_alerts(cli, granite_lake):
-    status, out, _ = cli("stats", granite_lake, "--run", "grpo")
+def test_stats_prints_the_summary_the_heatmap_and_the_alerts(routelake_cli, granite_lake):
+    status, out, _ = routelake_cli("stats", granite_lake, "--run", "grpo")
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert status == 0 and {"requests 32", "tokens 4,832", "steps 4, from 0 to 3", "Alerts: 1"} <= set(lines)
     assert "coverage 99.90% (5 tokens without routing)" in lines
@@ -153,16 +144,17 @@ def test_stats_prints_the_summary_the_heatmap_and_the_alerts(cli, granite_lake):
         (["compare", "--other", "trainer", "--per", "request"], "compare_requests('grpo', 'trainer'"),
     ],
 )
-def test_a_scan_command_gives_its_macros_rows(cli, granite_lake, granite_sql, arguments, macro):
-    filters = ["--layer", 12, "--first-step", 1, "--last-step", 2, "--phase", "response", "--format", "json"]
-    rows = json.loads(cli(*arguments, granite_lake, "--run", "grpo", *filters)[1])
-    query = f"FROM {macro}, layer := 12, first_step := 1, last_step := 2, phase := 'response') ORDER BY ALL"
+def test_a_scan_command_gives_its_macros_rows(routelake_cli, granite_lake, granite_sql, arguments, macro):
+    filters = ["--layer", 12, "--steps", "1-2", "--phase", "response", "--label", "domain=math", "--format", "json"]
+    rows = json.loads(routelake_cli(*arguments, granite_lake, "--run", "grpo", *filters)[1])
+    named = "layer := 12, first_step := 1, last_step := 2, phase := 'response', labels := MAP {'domain': 'math'}"
+    query = f"FROM {macro}, {named}) ORDER BY ALL"
     assert rows and rows == granite_sql.sql(query).to_arrow_table().to_pylist()
 
 
-def test_stats_of_an_empty_run_says_so(cli, tmp_path):
+def test_stats_of_an_empty_run_says_so(routelake_cli, tmp_path):
     routelake.Lake(tmp_path).create_run("new", granite.SHAPE)
-    status, out, _ = cli("stats", tmp_path)
+    status, out, _ = routelake_cli("stats", tmp_path)
     assert status == 0 and "holds no routing yet" in out
 
 
@@ -180,18 +172,20 @@ def test_stats_of_an_empty_run_says_so(cli, tmp_path):
         (["--request", "request-3", "--label", "sample=1"], lambda r: r.request_id == "request-3", {}),
     ],
 )
-def test_eplb_gets_the_filtered_load_without_cached_rows(cli, granite_lake, tmp_path, arguments, wanted, filters):
+def test_eplb_gets_the_filtered_load_without_cached_rows(
+    routelake_cli, granite_lake, tmp_path, arguments, wanted, filters
+):
     path = tmp_path / "load.npy"
-    assert cli("export", granite_lake, "--run", "grpo", "--format", "eplb", "-o", path, *arguments)[0] == 0
+    assert routelake_cli("export", granite_lake, "--run", "grpo", "--format", "eplb", "-o", path, *arguments)[0] == 0
     assert_array_equal(np.load(path), granite.load(list(filter(wanted, granite.rollouts())), cached=False, **filters))
 
 
-def test_sglang_gets_a_row_for_dense_layers_and_eplb_does_not(cli, tmp_path):
+def test_sglang_gets_a_row_for_dense_layers_and_eplb_does_not(routelake_cli, tmp_path):
     torch = pytest.importorskip("torch")
     with routelake.Lake(tmp_path).create_run("r", routelake.ModelShape(3, 4, 2, moe_layers=[1, 2])).writer() as writer:
         writer.append("a", [1, 2, 3], [[[0, 1], [2, 3]], [[0, 2], [3, 2]]])
     for name, file in [("sglang", "s.json"), ("sglang", "s.pt"), ("eplb", "e.pt")]:
-        assert cli("export", tmp_path, "--run", "r", "--format", name, "-o", tmp_path / file)[0] == 0
+        assert routelake_cli("export", tmp_path, "--run", "r", "--format", name, "-o", tmp_path / file)[0] == 0
     expected = [[0, 0, 0, 0], [2, 1, 1, 0], [0, 0, 2, 2]]
     assert json.loads((tmp_path / "s.json").read_text()) == {"logical_count": expected}
     assert torch.load(tmp_path / "s.pt", weights_only=True)["logical_count"].tolist() == expected
@@ -209,6 +203,6 @@ def test_sglang_gets_a_row_for_dense_layers_and_eplb_does_not(cli, tmp_path):
         (["--format", "npz", "--phase", "prompt"], "belong to sglang and eplb"),
     ],
 )
-def test_a_bad_export_writes_nothing(cli, granite_lake, tmp_path, arguments, message):
-    status, _, err = cli("export", granite_lake, "--run", "grpo", "-o", tmp_path / "load.npy", *arguments)
+def test_a_bad_export_writes_nothing(routelake_cli, granite_lake, tmp_path, arguments, message):
+    status, _, err = routelake_cli("export", granite_lake, "--run", "grpo", "-o", tmp_path / "load.npy", *arguments)
     assert status == 1 and message in err and not list(tmp_path.iterdir())
