@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from routelake.lake import parquet
+from routelake.lake import checksum, parquet
 from routelake.lake.errors import FormatError
 
 
@@ -106,11 +106,12 @@ def encode(writer: str, sequence: int, entries: Sequence[Mapping[str, Any]]) -> 
         pa.array(columns[field.name], field.type) if field.name in columns else pa.nulls(size, field.type)
         for field in SCHEMA
     ]
-    return parquet.encode(SCHEMA, [pa.table(arrays, schema=SCHEMA)], use_dictionary=False, write_statistics=False)
+    table = pa.table(arrays, schema=SCHEMA)
+    return checksum.added(parquet.encode(SCHEMA, [table], use_dictionary=False, write_statistics=False))
 
 
 def decode(writer: str, sequence: int, data: bytes, location: str) -> Commit:
-    entries = parquet.decode(data, SCHEMA, location)
+    entries = parquet.decode(checksum.checked(data, location), SCHEMA, location)
     kinds = frozenset(entries["kind"].unique().to_pylist())
     if not len(entries) or not np.array_equal(parquet.filled(entries["index"], -1), np.arange(len(entries))):
         raise FormatError(f"{location} is damaged: entries are missing")

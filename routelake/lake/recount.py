@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from routelake.lake import packing
+from routelake.lake import checksum, packing
 from routelake.lake.commit import ID_COLUMNS, Kind, among, of_kind
 from routelake.lake.errors import FormatError
 from routelake.lake.fetch import Piece, files_of
@@ -22,7 +22,7 @@ from routelake.lake.merge import Flags, Merged, merge
 from routelake.lake.packing import PackedRows
 from routelake.lake.rollup import Rollup, Stretch
 from routelake.lake.snapshot import Snapshot
-from routelake.lake.store import MissingObjectError
+from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.store.files import FolderStore
 
 _STEPS = pa.schema([("rollup_file", pa.string()), ("step", pa.int64())])
@@ -37,6 +37,10 @@ class Rows:
     start: int
     stop: int
     response: bool
+
+
+def read_rollup(store: Store, key: str) -> bytes:
+    return checksum.checked(store.get(key), store.locate(key))
 
 
 def rows_by(column: str, merged: Merged, chosen: Flags, response: Flags) -> dict[str, list[Rows]]:
@@ -119,12 +123,12 @@ class LiveRollups:
 
     def read(self, key: str) -> bytes:
         """The rollup file: as stored, or corrected."""
-        return self.load(key).encode(stored=False) if self.is_stale(key) else self._snapshot.store.get(key)
+        return self.load(key).encode(stored=False) if self.is_stale(key) else read_rollup(self._snapshot.store, key)
 
     def load(self, key: str) -> Rollup:
         store = self._snapshot.store
         try:
-            rollup = Rollup(self._snapshot.manifest).load(store.get(key), store.locate(key))
+            rollup = Rollup(self._snapshot.manifest).load(read_rollup(store, key), store.locate(key))
             for merged, by_file, sign in self._changes:
                 for stretches in self._fetch(merged, by_file.get(key, [])):
                     rollup.add(stretches, sign)

@@ -16,7 +16,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import IO
 
-from routelake.lake import commit, parquet, token_file
+from routelake.lake import checksum, commit, parquet, token_file
 from routelake.lake.commit import Kind, of_kind
 from routelake.lake.errors import FormatError
 from routelake.lake.manifest import Manifest
@@ -52,7 +52,7 @@ class SpooledBatch:
             data = self.path.read_bytes()
         split = 8 + int.from_bytes(data[:8], "little")
         entries = commit.decode("", 0, data[8:split], location).entries
-        tokens = token_file.decode(data[split:], self._shape, location)
+        tokens = token_file.decode(checksum.checked(data[split:], location), self._shape, location)
         batch = Batch(
             entries=of_kind(entries, Kind.ANNOTATION).select(["kind", "request_id", "annotations"]).to_pylist()
         )
@@ -113,7 +113,8 @@ class Spool:
     def write(self, batch: Batch, prepared: Prepared | None, room: int) -> SpooledBatch:
         entries = [vars(segment.info) | {"kind": Kind.SEGMENT} for segment in batch.segments] + batch.entries
         head = commit.encode("", 0, entries)
-        data = len(head).to_bytes(8, "little") + head + token_file.encode(batch.segments, self._manifest.shape)[0]
+        tokens = checksum.added(token_file.encode(batch.segments, self._manifest.shape)[0])
+        data = len(head).to_bytes(8, "little") + head + tokens
         if len(data) > room:
             raise SpoolFullError("it has reached spool_bytes")
         try:

@@ -43,6 +43,19 @@ def test_no_flipped_bit_gives_a_wrong_answer(run, tmp_path, area):
     assert refused > 30
 
 
+@pytest.mark.parametrize("pattern", ["commits/*/*/*.parquet", "commits/*/*.parquet", "expert_load/*/*.parquet"])
+def test_a_flipped_bit_in_the_footer_of_a_commit_a_head_or_a_rollup_is_an_error(run, tmp_path, pattern):
+    put(run, "a")
+    if pattern == "commits/*/*.parquet":
+        run.compact()
+    [path] = tmp_path.glob(pattern)
+    for offset in range(-8 - pq.read_metadata(path).serialized_size, -8, 97):
+        flip(path, offset)
+        assert [path.name in problem.message for problem in run.verify().problems] == [True]
+        flip(path, offset)
+    assert run.verify().ok
+
+
 DAMAGE = {
     "flipped": lambda path: flip(path, pq.read_metadata(path).row_group(0).column(7).data_page_offset + 100),
     "truncated": lambda path: path.write_bytes(path.read_bytes()[:-100]),
