@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from routelake.lake import commit, keys
 from routelake.lake.checkpoint import Checkpoint, Cursor, Head
 from routelake.lake.commit import Commit, Kind, of_kind
-from routelake.lake.errors import NotFoundError
+from routelake.lake.errors import FormatError, NotFoundError
 from routelake.lake.manifest import Manifest
 from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.threads import MAX_THREADS, parallel_map
@@ -175,7 +175,17 @@ class Catalog:
                 if failure:
                     raise failure
                 break
+        if not number and not self._state.cursors:
+            self._check_no_head_is_lost(writers)
         self._state = state
+
+    def _check_no_head_is_lost(self, writers: list[str]) -> None:
+        """gc removes the first writers' commits only under a checkpoint. Without it they would look uncommitted."""
+        if min(map(keys.generation, writers), default=1) > 1:
+            names = self._store.list_names(self._keys.area("checkpoints"), self._keys.uid)
+            number = max(filter(None, map(keys.parse_checkpoints_file, names)), default=0)
+            if number and not self._list_run()[0]:
+                raise FormatError(f"{self._store.locate(self._keys.checkpoint(number))} is missing")
 
     def _list_run(self) -> tuple[int, list[str]]:
         """The newest checkpoint's number, and the writers."""

@@ -19,6 +19,7 @@ _COMMIT = re.compile(rf"(?:.*/)?({_WRITER})/(\d{{10}})\.parquet")
 _WRITERS_FILE = re.compile(rf"(?:.*/)?({_WRITER})-(\d{{10}})\.parquet")
 _CHECKPOINT = re.compile(r"(?:.*/)?[0-9a-f]{8}-checkpoint-(\d{10})\.parquet")
 _CHECKPOINTS_FILE = re.compile(r"(?:.*/)?[0-9a-f]{8}-checkpoint-(\d{10})-[0-9a-f]{12}\.parquet")
+_PARTITION = re.compile(r"request_bucket=\d+|request=.+")
 _TOMBSTONE = re.compile(r"([0-9a-f]{8})-deleted")
 
 
@@ -80,6 +81,10 @@ def parse_tombstone(name: str) -> str | None:
     return match[1] if (match := _TOMBSTONE.fullmatch(name)) else None
 
 
+def generation(writer: str) -> int:
+    return int(writer.split("-")[1])
+
+
 def is_writer(name: str) -> bool:
     return re.fullmatch(_WRITER, name) is not None
 
@@ -102,16 +107,22 @@ class RunKeys:
         return f"{area}/{self.folder}/"
 
     def owns(self, key: str) -> bool:
-        """Whether this is a data file, a commit or a checkpoint of this very run."""
+        """Whether this is a data file, a commit or a checkpoint of this very run, in its place and not a copy."""
         if commit := parse_commit(key):
-            return commit[0].startswith(self.uid)
-        known = parse_writers_file(key) or parse_checkpoint(key) or parse_checkpoints_file(key)
-        return bool(known) and key.rpartition("/")[2].startswith(self.uid)
+            return commit[0].startswith(self.uid) and key == self.commit(*commit)
+        if number := parse_checkpoint(key):
+            return key == self.checkpoint(number)
+        stem = key.rpartition("/")[2].removesuffix(".parquet")
+        if not (stem.startswith(self.uid) and (parse_writers_file(key) or parse_checkpoints_file(key))):
+            return False
+        if _PARTITION.fullmatch(partition := partition_of(key)):
+            return key == self.token_file(partition, stem)
+        return key in (self.rollup_file(stem), self.entries_file(stem))
 
     def next_writer(self, names: list[str]) -> str:
         """A writer id that sorts after those of all writers that have committed so far, with no clock involved."""
-        generation = max((int(name.split("-")[1]) for name in names if is_writer(name)), default=0) + 1
-        return f"{self.uid}-{generation:08d}-{os.urandom(6).hex()}"
+        newest = max((generation(name) for name in names if is_writer(name)), default=0)
+        return f"{self.uid}-{newest + 1:08d}-{os.urandom(6).hex()}"
 
     def commit(self, writer: str, sequence: int) -> str:
         return f"{self.area('commits')}{writer}/{sequence:010d}.parquet"

@@ -71,7 +71,12 @@ class Manifest:
             if stored["crc"] != _crc(stored):
                 raise ValueError("it fails its checksum")
             stored["shape"] = ModelShape(*(stored["shape"][part.name] for part in fields(ModelShape)))
-            return cls(**{option.name: stored[option.name] for option in fields(cls)})
+            found = cls(**{option.name: stored[option.name] for option in fields(cls)})
+            if found.keys.folder.lower() != folder.lower():  # some file systems ignore the case
+                raise FormatError(
+                    f"{store.locate(key)} names another run, {found.name!r}: it is damaged, or its folder was renamed"
+                )
+            return found
         except MissingObjectError:
             return None
         except (ValueError, KeyError, TypeError) as error:

@@ -121,6 +121,21 @@ def test_a_lost_commit_is_an_error_and_not_a_shorter_run(run, tmp_path):
     assert len(files_in(tmp_path, "tokens")) == 2
 
 
+def test_a_lost_checkpoint_is_an_error_and_gc_keeps_the_files_that_it_listed(tmp_path):
+    lake = routelake.Lake(tmp_path)
+    run = lake.create_run("run", SHAPE, partitioning="request")
+    for request_id in "abc":
+        put(run, request_id)
+    run.compact()
+    lake.gc(grace=0)
+    [head] = tmp_path.glob("commits/*/*.parquet")
+    head.unlink()
+    for call in (lambda: lake.run("run").get("c"), lambda: lake.gc(grace=0)):
+        with pytest.raises(FormatError, match=f"{head.name} is missing"):
+            call()
+    assert len(files_in(tmp_path, "tokens")) == 3
+
+
 def test_readers_ignore_columns_that_they_do_not_know(run, tmp_path):
     experts = put(run, "a")
     [path] = files_in(tmp_path, "commits")

@@ -1,6 +1,8 @@
 import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import polars
@@ -8,7 +10,7 @@ import pyarrow.dataset
 import pytest
 
 import routelake
-from routelake import InputError
+from routelake import FormatError, InputError
 from routelake.lake import checkpoint
 from tests.lake.common import SHAPE, calls_to, files_in, put, rows, tokens, watched
 
@@ -140,6 +142,33 @@ def test_gc_never_touches_a_file_that_is_not_ours(lake, run, tmp_path):
     lake.delete_run("run")
     lake.gc(grace=0)
     assert {path for path in files_in(lake.url) if path.stat().st_size} == set(foreign)
+
+
+def test_gc_leaves_copies_of_our_files_in_a_folder_of_the_users(lake, run):
+    run.compact()
+    copies = set()
+    for path in files_in(lake.url):
+        area, folder, *rest = path.relative_to(lake.url).parts
+        copies.add(copy := Path(lake.url, area, folder, "backup", *rest))
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy)
+    assert lake.gc(grace=0).files
+    assert copies <= set(files_in(lake.url))
+
+
+def test_gc_takes_nothing_from_a_run_whose_folders_were_renamed(lake, run):
+    def rename(old, new):
+        for folder in Path(lake.url).glob(f"*/run={old}"):
+            folder.rename(folder.with_name(f"run={new}"))
+
+    rename("run", "RUN")
+    assert lake.gc(grace=0).files == ()
+    rename("RUN", "better")
+    for call in (lake.runs, lambda: lake.gc(grace=0)):
+        with pytest.raises(FormatError, match="names another run, 'run'"):
+            call()
+    rename("better", "run")
+    assert (len(run.request_ids()), run.verify().ok) == (15, True)
 
 
 def test_gc_leaves_a_run_alone_whose_manifest_was_lost_or_whose_delete_was_cut_short(lake, run):

@@ -46,7 +46,7 @@ def collect(store: Store, folders: list[str], grace: float, dry_run: bool) -> Gc
                 if remains and not dry_run:
                     store.put(dead.area("commits") + dead.tombstone_name, b"")
                 found += remains
-        if manifest:
+        if manifest and manifest.keys.folder == folder:  # or the catalog would not be that of these files
             found += _in_run(
                 store, manifest, [item for item in objects if manifest.keys.owns(item.key)], cutoff, dry_run
             )
