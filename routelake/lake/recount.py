@@ -4,6 +4,7 @@ A stored rollup counts rows as they were written. Since then some may have been 
 and a turn's last token may have turned out to be a response. Only those rows are read again.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from routelake.lake.rollup import Rollup, Stretch
 from routelake.lake.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.store.files import FolderStore
+
+logger = logging.getLogger("routelake")
 
 _STEPS = pa.schema([("rollup_file", pa.string()), ("step", pa.int64())])
 _FETCH_BYTES = 64 << 20  # of rows in memory at a time
@@ -137,6 +140,27 @@ class LiveRollups:
             if key in self._expired:
                 raise
             return self._count_again(key)  # the way out after damage: it needs neither the rollup nor deleted rows
+
+    def load_or_mend(self, key: str) -> Rollup:
+        """For compaction. Deleted rows that cannot be read stay in a rollup that cannot be counted again."""
+        try:
+            return self.load(key)
+        except FormatError:
+            if key not in self._expired:
+                raise
+        store = self._snapshot.store
+        rollup = Rollup(self._snapshot.manifest).load(read_rollup(store, key), store.locate(key))
+        for merged, by_file, sign in self._changes:
+            for rows in by_file.get(key, []):
+                try:
+                    [stretches, *_] = self._fetch(merged, [rows])
+                except FormatError as error:
+                    if merged is self._snapshot.merged_unsettled:
+                        raise
+                    logger.warning("the counts of a deleted request stay in expert_load: %s", error)
+                else:
+                    rollup.add(stretches, sign)
+        return rollup
 
     def _count_again(self, key: str) -> Rollup:
         merged, rollup = self._snapshot.merged, Rollup(self._snapshot.manifest)

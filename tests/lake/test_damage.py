@@ -81,6 +81,21 @@ def test_damage_names_the_file_and_its_requests_and_deleting_those_mends_the_run
     assert routelake.connect(tmp_path).execute("SELECT sum(tokens) FROM expert_load").fetchone() == (experts.size,)
 
 
+def test_a_run_with_retention_can_be_mended_too_and_keeps_the_counts_of_the_lost_rows(tmp_path, caplog):
+    run = routelake.Lake(tmp_path).create_run("run", SHAPE, partitioning="request")
+    for step, request_id in enumerate(["expired", "hit", "deleted", "kept"]):
+        put(run, request_id, step=step)
+    run.compact(keep_steps=3)
+    next(tmp_path.glob("tokens/*/request=hit/*")).unlink()
+    run.delete(["hit", "deleted"])
+    run.compact()
+    assert (run.verify().ok, "cannot read request 'hit'" in caplog.text) == (True, True)
+    load = routelake.connect(tmp_path).execute(
+        "SELECT step, sum(tokens) FROM expert_load GROUP BY ALL HAVING sum(tokens) > 0"
+    )
+    assert dict(load.fetchall()) == dict.fromkeys([0, 1, 3], rows(5).size)
+
+
 def test_requests_in_a_damaged_files_other_row_groups_stay_readable(run, tmp_path):
     with run.writer() as writer:
         writer.append("hit", tokens(5000), rows(4999))

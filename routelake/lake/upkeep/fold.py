@@ -88,4 +88,4 @@ def merge_rollups(
 def _loaded(live: LiveRollups, keys: list[str]) -> Iterator[tuple[str, Rollup]]:
     for first in range(0, len(keys), _ROLLUPS_AT_ONCE):
         some = keys[first : first + _ROLLUPS_AT_ONCE]
-        yield from zip(some, parallel_map(live.load, some, threads=8), strict=True)
+        yield from zip(some, parallel_map(live.load_or_mend, some, threads=8), strict=True)
