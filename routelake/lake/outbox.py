@@ -305,11 +305,12 @@ class Outbox:
     def _write_to_spool(self, item: _Item, batch: Batch) -> None:
         try:
             spooled = self._spool.write(batch, item.prepared, self._limits.spool_bytes - self._spool_bytes)
-        except SpoolFullError as error:
+        except Exception as error:  # whatever it is, `flush` must not wait for this thread for ever
+            why = str(error) if isinstance(error, SpoolFullError) else repr(error)
             with self._changed:
                 if not self._warned_full:
-                    logger.warning("run %r: the spool, %s, takes no more: %s", self._run, self._spool.folder, error)
-                self._spool_full, self._warned_full = str(error), True
+                    logger.warning("run %r: the spool, %s, takes no more: %s", self._run, self._spool.folder, why)
+                self._spool_full, self._warned_full = why, True
                 self._changed.notify_all()
             return
         with self._changed:

@@ -5,10 +5,12 @@ free. NNN.batch is a batch as a commit file and a token file. NNN.commit is the 
 for it, which is what keeps it from being stored twice.
 """
 
+import errno
 import hashlib
 import logging
 import os
 import sys
+import tempfile
 import time
 import uuid
 from contextlib import suppress
@@ -18,7 +20,7 @@ from typing import IO
 
 from routelake.lake import checksum, commit, parquet, token_file
 from routelake.lake.commit import Kind, of_kind
-from routelake.lake.errors import FormatError
+from routelake.lake.errors import FormatError, StorageError
 from routelake.lake.manifest import Manifest
 from routelake.lake.packing import PackedRows
 from routelake.lake.publisher import Batch, Prepared
@@ -30,8 +32,12 @@ logger = logging.getLogger("routelake")
 
 
 def default_folder() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-    return Path(os.environ.get("ROUTELAKE_SPOOL") or Path(state) / "routelake" / "spool")
+    if chosen := os.environ.get("ROUTELAKE_SPOOL"):
+        return Path(chosen)
+    try:
+        return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "routelake" / "spool"
+    except RuntimeError:  # a container's user may have no home
+        return Path(tempfile.gettempdir()) / "routelake-spool"
 
 
 class SpoolFullError(Exception):
@@ -49,7 +55,12 @@ class SpooledBatch:
         """Raises FormatError if the file is damaged or gone."""
         location = str(self.path)
         with parquet.damage_named(location):
-            data = self.path.read_bytes()
+            try:
+                data = self.path.read_bytes()
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # no fault of the file's: try again
+                    raise StorageError(f"cannot read {location}: {error.strerror}") from error
+                raise
         split = 8 + int.from_bytes(data[:8], "little")
         entries = commit.decode("", 0, data[8:split], location).entries
         tokens = token_file.decode(checksum.checked(data[split:], location), self._shape, location)
@@ -81,9 +92,11 @@ class SpooledBatch:
             logger.warning("cannot write %s (%s): a crash now would store that batch twice", self._note, error)
 
     def remove(self) -> None:
-        for path in (self.path, self._note):  # in this order: a batch without its note would be sent again
-            with suppress(FileNotFoundError):
-                path.unlink()
+        try:
+            for path in (self.path, self._note):  # in this order: a batch without its note would be sent again
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            logger.warning("cannot remove %s, which is committed: %s", self.path, error)
 
     def set_aside(self) -> None:
         with suppress(OSError):
@@ -131,7 +144,7 @@ class Spool:
         """Remove the folders, which hold no batch any more. Damaged files stay."""
         for folder, lock in self._locks.items():
             with lock, suppress(OSError):
-                for path in folder.iterdir():
+                for path in sorted(folder.iterdir()):  # a batch before its note
                     if path.suffix != ".damaged":
                         path.unlink()
                 folder.rmdir()

@@ -1,14 +1,18 @@
 import asyncio
+import errno
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import routelake
 from routelake import FormatError, InputError, StorageError
-from routelake.lake import exits, outbox
-from tests.lake.common import SHAPE, files_in, flip, rows, tokens
+from routelake.lake import exits, outbox, spool
+from tests.lake.common import SHAPE, files_in, flip, put, rows, tokens
 
 
 class Gate:
@@ -197,3 +201,50 @@ def test_a_writer_whose_run_is_deleted_says_so(run, tmp_path):
     with pytest.raises(routelake.NotFoundError):
         writer.append("b", tokens(6), rows(5))
     exits.forget(writer._outbox)
+
+
+def test_a_spool_that_breaks_in_any_way_fails_the_flush_and_does_not_hang_it(run, monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(spool.Spool, "write", no_memory)
+    gate = Gate(run._store)
+    gate.refuses = True
+    with run.writer() as writer:
+        writer.append("a", tokens(6), rows(5))
+        with pytest.raises(StorageError, match=r"only in memory, not in the spool \(MemoryError"):
+            writer._outbox.flush(patience=5)
+        gate.refuses = False
+    assert run.request_ids() == ["a"]
+
+
+@pytest.mark.parametrize(("method", "code"), [("unlink", errno.EROFS), ("read_bytes", errno.EMFILE)])
+def test_a_spooled_batch_is_sent_once_though_its_disk_turns_read_only_or_files_run_out(run, monkeypatch, method, code):
+    def refuse(path, *arguments, **options):
+        if path.suffix == ".batch":
+            raise OSError(code, os.strerror(code))
+        return original(path, *arguments, **options)
+
+    gate, original = Gate(run._store), getattr(Path, method)
+    gate.refuses = True
+    writer = run.writer()
+    writer.append("a", tokens(6), rows(5))
+    with pytest.raises(StorageError, match="in the spool"):
+        writer.flush()
+    gate.refuses = False
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, method, refuse)
+        with pytest.raises(StorageError, match="Too many open files") if code == errno.EMFILE else nullcontext():
+            writer._outbox.flush(patience=10)
+    writer.close()
+    run.writer().close()
+    assert len(run.segments("a")) == 1
+
+
+def test_a_user_without_a_home_folder_can_write(run, monkeypatch):
+    monkeypatch.setattr("os.path.expanduser", str)  # as for a container's user who is not in /etc/passwd
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
+    put(run, "a")
+    monkeypatch.delenv("ROUTELAKE_SPOOL")
+    put(run, "b")
+    assert run.request_ids() == ["a", "b"]
