@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from routelake.cluster.parts import split_requests
 from routelake.cluster.tasks import on_ray
+from routelake.lake.errors import InputError
 from routelake.lake.run import Run
 from routelake.lake.snapshot import Snapshot
 from routelake.query.connection import connect_snapshots
@@ -24,6 +25,8 @@ def compare(run_a: Run, run_b: Run, per: Literal["layer", "position", "request"]
 
 
 def spread_scan(scan: Scan, runs: list[Run]) -> pa.Table:
+    if len({run.name for run in runs}) < len({(run.name, run._store.url) for run in runs}):
+        raise InputError(f"cannot compare runs of two lakes that are both named {runs[0].name!r}")
     snapshots = list({run.name: run._snapshot() for run in runs}.values())
 
     def part(request_ids: list[str]) -> list[Snapshot]:

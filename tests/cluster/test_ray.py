@@ -131,3 +131,9 @@ def test_a_run_is_a_dataset_with_a_row_for_each_request(job, lake):
             np.testing.assert_array_equal(row[name], getattr(routing, name), strict=True)
         assert (row["step"], json.loads(row["labels"])) == (routing.step, routing.labels)
     assert cluster.read_run(lake.create_run("empty", SHAPE)).count() == 0
+
+
+def test_namesakes_in_two_lakes_are_refused_and_not_compared_with_themselves(tmp_path):
+    runs = [routelake.Lake(tmp_path / name).create_run("run", routelake.ModelShape(2, 4, 2)) for name in "ab"]
+    with pytest.raises(routelake.InputError, match="both named 'run'"):
+        cluster.compare(*runs)
