@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from routelake.cli.answers import open_lake
+from routelake.cli.answers import one_line_errors, open_lake
 from routelake.cli.arguments import LakeUrl
 from routelake.cli.terminal import print_table
 from routelake.lake.lake import Lake
@@ -19,7 +19,7 @@ def runs(lake: LakeUrl, run: Annotated[str | None, typer.Option(help="Show this 
     """List a lake's runs."""
     if run is not None:
         Lake(lake).run(run)
-    with open_lake(lake) as connection:
+    with one_line_errors(), open_lake(lake) as connection:
         result = connection.sql(_QUERY, params={"run": run})
         if rows := result.fetchall():
             print_table(result.columns, rows)

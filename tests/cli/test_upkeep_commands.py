@@ -54,6 +54,14 @@ def test_verify_exits_with_1_on_damage_and_names_the_file_and_the_request(routel
     assert (ended.status, lost.name in ended.out, "request 's2'" in ended.out) == (1, True, True)
 
 
+def test_runs_names_a_damaged_checkpoint_in_one_line(routelake_cli, run, tmp_path):
+    run.compact()
+    [path] = files_in(tmp_path, "checkpoints")
+    path.write_bytes(b"")
+    ended = routelake_cli("runs", tmp_path)
+    assert (ended.status, ended.err.count("\n"), f"{path.name} is damaged" in ended.err) == (1, 1, True), ended.err
+
+
 def test_mistakes_get_one_line_and_delete_nothing(routelake_cli, run, tmp_path):
     for command, message in [
         (("delete", tmp_path, "--run", run.name), "or else --whole-run"),
