@@ -58,8 +58,8 @@ def qwen3(**overrides):
 
 
 @contextmanager
-def local_run(shape, parent=None):
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
+def local_run(shape):
+    with tempfile.TemporaryDirectory() as folder:
         yield routelake.Lake(folder).create_run("benchmark", shape)
 
 

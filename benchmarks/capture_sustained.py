@@ -34,7 +34,6 @@ LENGTH, PER_STEP = (2048, 4) if ON_GPU else (32, 2)
 KV_BYTES_PER_TOKEN = 48 * 2 * 4 * 128 * 2  # Qwen3-30B-A3B in bf16
 NUM_BLOCKS = 16 * 2**30 // KV_BYTES_PER_TOKEN // PAGE_SIZE  # what is left of 80 GB beside the weights
 MIB = 2**20
-PLACES = {"disk": None, "tmpfs": "/dev/shm"}
 
 
 def usage(writer):
@@ -45,10 +44,10 @@ def usage(writer):
     return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE") / MIB
 
 
-def plain_write_rate(parent):
+def plain_write_rate():
     """MiB a second, when four threads write and sync files of a token file's size and do nothing else."""
     data, num_files = os.urandom(8 * MIB), 96 if ON_GPU else 2
-    with tempfile.TemporaryDirectory(dir=parent) as folder, ThreadPoolExecutor(4) as pool:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(4) as pool:
 
         def write(number):
             with open(f"{folder}/{number}", "wb", buffering=0) as file:
@@ -66,14 +65,14 @@ def device_and_pinned():
     return np.array([torch.cuda.memory_allocated(), torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)])
 
 
-def measure(num_tokens, place, name, new_writer):
+def measure(num_tokens, name, new_writer):
     size = LENGTH * PER_STEP
     ids, slots = random_ids(size), torch.arange(size, device=DEVICE)
     positions, token_ids = slots % LENGTH, torch.randint(150_000, (size,), device=DEVICE)
     tokens = [[*row, 0] for row in token_ids.view(PER_STEP, -1).tolist()]
     tables = np.arange(size // PAGE_SIZE).reshape(PER_STEP, -1).tolist()
     blocks = list(range(size // PAGE_SIZE))
-    with local_run(QWEN3, PLACES[place]) as run, new_writer(run) as writer:
+    with local_run(QWEN3) as run, new_writer(run) as writer:
         before = device_and_pinned()
         capture = OurCapture(writer, NUM_BLOCKS, when_full="wait")
 
@@ -102,14 +101,13 @@ def measure(num_tokens, place, name, new_writer):
     rates = [size * (len(part) - 1) / (part[-1] - part[0]) for part in np.array_split(clock, 10)]
     kv_bytes = NUM_BLOCKS * PAGE_SIZE * KV_BYTES_PER_TOKEN
     return {
-        "lake_on": place,
         "writer": name,
         "tokens": num_rows,
         "seconds": seconds,
         "tokens_per_second": num_rows / seconds,
         **percentiles("tenths_per_second", rates),
         "stored_mib_per_second": stored / MIB / seconds,
-        "plain_write_mib_per_second": plain_write_rate(PLACES[place]),
+        "plain_write_mib_per_second": plain_write_rate(),
         "cores_busy": cpu_seconds / seconds,
         **{f"peak_resident_mib_q{n + 1}": float(part.max()) for n, part in enumerate(np.array_split(resident, 4))},
         "kv_cache_mib": kv_bytes / MIB,
@@ -119,12 +117,19 @@ def measure(num_tokens, place, name, new_writer):
     }
 
 
+def four_cores():
+    """One hardware thread on each of four cores. Neighbouring numbers often share a core."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    by_core = {Path(siblings.format(cpu)).read_text(): cpu for cpu in sorted(os.sched_getaffinity(0))}
+    return list(by_core.values())[:4]
+
+
 def main(num_tokens):
-    cores = sorted(os.sched_getaffinity(0))[:4]
+    cores = four_cores()
     for thread in os.listdir("/proc/self/task"):
         os.sched_setaffinity(int(thread), cores)
     writers = {"run.writer()": Run.writer, "WriterProcess(run)": WriterProcess}
-    save("capture_sustained", [measure(num_tokens, place, *writer) for place in PLACES for writer in writers.items()])
+    save("capture_sustained", [measure(num_tokens, *writer) for writer in writers.items()])
 
 
 if __name__ == "__main__":

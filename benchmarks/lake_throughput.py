@@ -17,7 +17,7 @@ import routelake
 from benchmarks.common import GRANITE, minio, save, trace
 from tests import s3_server
 
-ROUNDS = 3
+ROUNDS = 5
 
 
 class NpyObjects:

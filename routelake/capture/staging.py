@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
@@ -103,7 +104,8 @@ class Downloader:
         if written is None:
             return words.numpy().copy()
         written.wait(self._stream)
-        host = np.empty(len(words), np.int64)
+        # Arrow's pool keeps its pages, where numpy's memory would be mapped and zeroed anew for most requests.
+        host = np.frombuffer(pa.allocate_buffer(8 * len(words)), np.int64)
         for first in range(0, len(words), DOWNLOAD_WORDS):
             part = words[first : first + DOWNLOAD_WORDS]
             pinned = self._pinned[: len(part)].copy_(part, non_blocking=True)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from routelake.cli.arguments import DryRun, LakeUrl, OptionalRun
-from routelake.cli.terminal import visible
+from routelake.cli.terminal import note, visible
 from routelake.lake.lake import Lake
 
 
@@ -16,7 +16,10 @@ def gc(
     dry_run: DryRun = False,
 ) -> None:
     """Remove our own files that nothing refers to any more."""
-    report = Lake(lake).gc(run, grace=grace, dry_run=dry_run)
+    opened = Lake(lake)
+    report = opened.gc(run, grace=grace, dry_run=dry_run)
+    if not report.files and run is None and not opened.runs():
+        note(f"There are no runs in {opened.url}.")
     for key in report.files if dry_run else ():
         print(visible(key))
     print(f"{'Would remove' if dry_run else 'Removed'} {len(report.files):,} files, {report.nbytes:,} bytes.")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from routelake.lake.errors import InputError
 from routelake.lake.shape import ModelShape
 
-_BLOCK_IDS = 1 << 17  # ids compared at a time, to stay in the L2 cache
+_BLOCK_COMPARISONS = 3 << 18  # at a time, to stay in the L2 cache
 
 
 def text(name: str, value: Any, allow_empty: bool = False) -> str:
@@ -106,7 +106,7 @@ def experts(value: Any, shape: ModelShape, start: int) -> tuple[NDArray[Any], ND
     narrow = ids.astype(shape.dtype, order="C", copy=not valid.all())
     if not valid.all():
         narrow[~valid] = np.arange(shape.top_k)
-    repeat = _first_repeat(narrow.reshape(-1), shape.top_k)
+    repeat = _first_repeat(narrow.reshape(-1), shape)
     if repeat is not None:
         token, index = divmod(repeat // shape.top_k, shape.num_moe_layers)
         hint = "" if narrow[token, index].any() else "; all zeros is what an engine leaves where it captured nothing"
@@ -137,26 +137,27 @@ def _moe_layers(ids: NDArray[Any], shape: ModelShape, start: int) -> NDArray[Any
     return ids[:, list(shape.moe_layers)]
 
 
-def _first_repeat(flat: NDArray[Any], top_k: int) -> int | None:
-    """The index of an id that comes again within its group of `top_k`, in the first such group.
+def _first_repeat(flat: NDArray[Any], shape: ModelShape) -> int | None:
+    """The index of an id that comes again within its group of K, in the first such group.
 
-    Comparing the flat array with shifted copies of itself is many times faster than sorting each group.
+    Comparing the flat array with shifted copies of itself is many times faster than sorting each group. Every other
+    group has a spare bit set, so that neighbouring groups never match.
     """
-    masks = _same_group(top_k)
-    block_ids = _BLOCK_IDS // top_k * top_k
+    top_k = shape.top_k
+    marks = _marks(top_k, 8 if shape.num_experts <= 128 else 16)
+    block_ids = len(marks) - top_k
     for first in range(0, len(flat), block_ids):
         block = flat[first : first + block_ids]
-        repeated = np.zeros(len(block), bool)
-        for shift, mask in enumerate(masks, 1):
-            equal = block[:-shift] == block[shift:]
-            equal &= mask[: len(equal)]
-            repeated[:-shift] |= equal
-        if repeated.any():
-            return first + int(repeated.argmax())
+        marked = marks[: len(block) + top_k].copy()
+        marked[: len(block)] |= block
+        shifted = np.ndarray((top_k, len(block)), marked.dtype, marked, 0, marked.strides * 2)
+        equal = shifted[1:] == shifted[0]
+        if equal.any():
+            return first + int(equal.any(0).argmax())
     return None
 
 
 @functools.lru_cache(4)
-def _same_group(top_k: int) -> list[NDArray[np.bool_]]:
-    slots = np.arange(_BLOCK_IDS) % top_k
-    return [slots + shift < top_k for shift in range(1, top_k)]
+def _marks(top_k: int, bits: int) -> NDArray[Any]:
+    groups = np.arange(max(_BLOCK_COMPARISONS // top_k**2, 1) + 1)
+    return np.repeat(groups % 2 << bits - 1, top_k).astype(f"uint{bits}")

@@ -18,15 +18,16 @@ from numpy.typing import NDArray
 from routelake.lake import parquet
 from routelake.lake.errors import FormatError
 from routelake.lake.store import MissingObjectError, Store
-from routelake.lake.threads import parallel_map
+from routelake.lake.threads import one_core, parallel_map
 from routelake.lake.token_file import NULL_AS, TokenFile
 
 _MAX_GAP = 16 << 10  # unwanted bytes worth fetching to save a request
 _JOB_BYTES = 4 << 20  # what one thread fetches before it decodes
+_DECODED_VALUES = 1 << 20  # at a time. Fewer are mostly Python's overhead, and more leave the cache.
 _CACHED_FOOTERS = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Piece:
     """Consecutive rows of a file, and the arrays to fill with them."""
 
@@ -40,7 +41,9 @@ class Piece:
 
 def files_of(segments: pa.Table) -> list[TokenFile]:
     """Each segment's file."""
-    return list(map(TokenFile, *(segments[part.name].to_pylist() for part in fields(TokenFile))))
+    places = list(zip(*(segments[part.name].to_pylist() for part in fields(TokenFile)), strict=True))
+    files = {place: TokenFile(*place) for place in set(places)}
+    return [files[place] for place in places]
 
 
 class _Footer:
@@ -49,26 +52,29 @@ class _Footer:
         self.first_rows = [0, *accumulate(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))]
         self.columns = {metadata.schema.column(n).path: n for n in range(metadata.num_columns)}
 
-    def byte_ranges(self, row_group: int, columns: Iterable[str]) -> list[tuple[int, int]]:
+    def column_runs(self, columns: Iterable[str]) -> list[tuple[int, int]]:
+        """The first and last number of each run of neighbouring columns."""
+        numbers = {self.columns[name] for name in columns}
+        firsts, lasts = (sorted(n for n in numbers if n + side not in numbers) for side in (-1, 1))
+        return list(zip(firsts, lasts, strict=True))
+
+    def byte_ranges(self, row_group: int, runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
         group = self.metadata.row_group(row_group)
-        chunks = (group.column(self.columns[name]) for name in columns)
-        starts = ((chunk.dictionary_page_offset or chunk.data_page_offset, chunk) for chunk in chunks)
-        return [(start, start + chunk.total_compressed_size) for start, chunk in starts]
+        ends = ((group.column(first), group.column(last)) for first, last in runs)
+        return [(_start(first), _start(last) + last.total_compressed_size) for first, last in ends]
 
 
-@dataclass(frozen=True)
-class _RowGroup:
-    number: int
-    pieces: list[Piece]
-    columns: list[str]
-    byte_ranges: list[tuple[int, int]]
+def _start(chunk: pq.ColumnChunkMetaData) -> int:
+    return int(chunk.dictionary_page_offset or chunk.data_page_offset)
 
 
 @dataclass(frozen=True)
 class _Job:
     file: TokenFile
     footer: _Footer
-    row_groups: list[_RowGroup]
+    columns: list[str]
+    pieces: dict[int, list[Piece]]  # by row group, in order
+    byte_ranges: list[tuple[int, int]]
 
 
 class Fetcher:
@@ -83,8 +89,16 @@ class Fetcher:
         by_file: dict[TokenFile, list[Piece]] = defaultdict(list)
         for piece in pieces:
             by_file[piece.file].append(piece)
-        plans = parallel_map(lambda file: self._plan(file, by_file[file], word_columns), by_file)
-        parallel_map(lambda job: self._run(job, word_columns), (job for plan in plans for job in plan))
+
+        def begin(file: TokenFile) -> list[_Job]:
+            """Most files are one job, and decoding it at once fills the wait for the other files' footers."""
+            jobs = self._plan(file, by_file[file], word_columns)
+            if len(jobs) == 1:
+                self._run(jobs.pop(), word_columns)
+            return jobs
+
+        left = [job for jobs in parallel_map(begin, by_file) for job in jobs]
+        parallel_map(lambda job: self._run(job, word_columns), left)
 
     def whole(self, file: TokenFile) -> bytes:
         """A file whose size and footer are as they were written."""
@@ -97,7 +111,7 @@ class Fetcher:
     def row_group(self, file: TokenFile, number: int, schema: pa.Schema) -> pa.Table:
         with parquet.damage_named(self._store.locate(file.file)):
             footer = self._footer(file)
-            reader = self._open(file, footer, footer.byte_ranges(number, footer.columns))
+            reader = self._open(file, footer, footer.byte_ranges(number, footer.column_runs(footer.columns)))
             return parquet.conform(reader.read_row_group(number, schema.names, use_threads=False), schema)
 
     def _open(self, file: TokenFile, footer: _Footer, spans: Iterable[tuple[int, int]]) -> pq.ParquetFile:
@@ -126,28 +140,31 @@ class Fetcher:
                 for number in range(first, bisect_right(footer.first_rows, piece.row + piece.count - 1)):
                     by_group[number].append(piece)
             jobs: list[_Job] = []
-            size = _JOB_BYTES
+            size = 0
             for number, held in sorted(by_group.items()):
                 columns = sorted({name for piece in held for name in piece.columns})
                 columns += word_columns if any(piece.words is not None for piece in held) else ()
-                if size >= _JOB_BYTES:
-                    jobs.append(_Job(file, footer, []))
-                    size = 0
-                ranges = footer.byte_ranges(number, columns)
-                jobs[-1].row_groups.append(_RowGroup(number, held, columns, ranges))
+                if not jobs or size >= _JOB_BYTES or columns != jobs[-1].columns:
+                    jobs.append(_Job(file, footer, columns, {}, []))
+                    runs, size = footer.column_runs(columns), 0
+                ranges = footer.byte_ranges(number, runs)
+                jobs[-1].pieces[number] = held
+                jobs[-1].byte_ranges.extend(ranges)
                 size += sum(stop - start for start, stop in ranges)
             return jobs
 
     def _run(self, job: _Job, word_columns: Sequence[str]) -> None:
-        with self._blamed(job.file, [piece for group in job.row_groups for piece in group.pieces]):
-            reader = self._open(job.file, job.footer, (span for group in job.row_groups for span in group.byte_ranges))
-        for group in job.row_groups:
-            with self._blamed(job.file, group.pieces):
-                first, stop = job.footer.first_rows[group.number : group.number + 2]
-                table = reader.read_row_group(group.number, group.columns, use_threads=False)
-                if any(len(values) != stop - first for values in table.columns):
-                    raise ValueError(f"row group {group.number} has lost rows")
-                _distribute(table, first, group.pieces, word_columns)
+        with self._blamed(job.file, [piece for held in job.pieces.values() for piece in held]):
+            reader = self._open(job.file, job.footer, job.byte_ranges)
+        with one_core():
+            for numbers in _neighbours(job):
+                try:
+                    with parquet.damage_named(job.file.file):
+                        _decode(reader, job, numbers, word_columns)
+                except FormatError:  # again one by one, to name only the requests that are hit
+                    for number in numbers:
+                        with self._blamed(job.file, job.pieces[number]):
+                            _decode(reader, job, [number], word_columns)
 
     @contextmanager
     def _blamed(self, file: TokenFile, pieces: list[Piece]) -> Iterator[None]:
@@ -169,15 +186,39 @@ def _coalesce(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     return joined
 
 
-def _distribute(table: pa.Table, first_row: int, pieces: list[Piece], word_columns: Sequence[str]) -> None:
-    """Copy one row group's share of each piece into that piece's arrays."""
-    size = len(table)
-    values = {name: parquet.filled(table[name], null) for name, null in NULL_AS.items() if name in table.schema.names}
+def _neighbours(job: _Job) -> list[list[int]]:
+    """The job's row groups in consecutive sets, each worth one call of the decoder."""
+    sets: list[list[int]] = []
+    first_rows, max_rows = job.footer.first_rows, _DECODED_VALUES // max(len(job.columns), 1)
+    for number in job.pieces:
+        if sets and sets[-1][-1] == number - 1 and first_rows[number + 1] - first_rows[sets[-1][0]] <= max_rows:
+            sets[-1].append(number)
+        else:
+            sets.append([number])
+    return sets
+
+
+def _decode(reader: pq.ParquetFile, job: _Job, numbers: list[int], word_columns: Sequence[str]) -> None:
+    first, stop = job.footer.first_rows[numbers[0]], job.footer.first_rows[numbers[-1] + 1]
+    table = reader.read_row_groups(numbers, job.columns, use_threads=False)
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    if any(len(values) != stop - first for values in columns.values()):
+        raise ValueError(f"row group {numbers[0]} has lost rows")
+    pieces = list(dict.fromkeys(piece for number in numbers for piece in job.pieces[number]))
+    _distribute(columns, range(first, stop), pieces, word_columns)
+
+
+def _distribute(
+    columns: dict[str, pa.ChunkedArray], rows: range, pieces: list[Piece], word_columns: Sequence[str]
+) -> None:
+    """Copy these rows' share of each piece into that piece's arrays."""
+    first_row, size = rows.start, len(rows)
+    values = {name: parquet.filled(columns[name], null) for name, null in NULL_AS.items() if name in columns}
     if any(piece.words is not None for piece in pieces):
         # Padded: with columns a power of two apart, the transposition below thrashes the cache and takes 3x as long.
         words = np.empty((len(word_columns), size + 8), np.int64)[:, :size]
         for index, name in enumerate(word_columns):
-            words[index] = np.frombuffer(_only_chunk(table[name]).buffers()[1], np.int64, size)
+            words[index] = np.frombuffer(_only_chunk(columns[name]).buffers()[1], np.int64, size)
     for piece in pieces:
         low, high = max(piece.row, first_row), min(piece.row + piece.count, first_row + size)
         source, target = slice(low - first_row, high - first_row), slice(low - piece.row, high - piece.row)

@@ -1,6 +1,6 @@
 """A writer's queue of batches.
 
-One thread commits them in order, one encodes the next meanwhile, and one spools those that wait too long.
+One thread commits them in order, two encode the next ones meanwhile, and one spools those that wait too long.
 """
 
 import logging
@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from routelake.lake.commit import Kind
@@ -21,6 +22,7 @@ from routelake.lake.spool import Spool, SpooledBatch, SpoolFullError
 logger = logging.getLogger("routelake")
 
 SLOW_SECONDS = 5.0  # a batch that has been due this long goes to the spool, as all do while the store is failing
+_ENCODED_AHEAD = 2  # batches; with one, cores stand idle while its largest bucket is finished
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 30.0
 
 
@@ -127,7 +129,10 @@ class Outbox:
         """Take no more entries, and seal the writer with its last commit."""
         with self._changed:
             if self._started and not self._closed:
-                self._tail()[1].entries.append({"kind": Kind.SEAL})
+                tail, batch = self._tail()
+                batch.entries.append({"kind": Kind.SEAL})
+                tail.closed = True
+                self._make_due()
             self._closed = True
 
     def flush(self, patience: float | None = None) -> None:
@@ -181,7 +186,7 @@ class Outbox:
             self._started = True
             for name, work in (
                 ("commit", self._commit_all),
-                ("encode", self._encode_ahead),
+                *[("encode", self._encode_ahead)] * _ENCODED_AHEAD,
                 ("spool", self._spool_all),
             ):
                 threading.Thread(target=work, name=f"routelake-{name}", daemon=True).start()
@@ -278,10 +283,10 @@ class Outbox:
     def _next_to_encode(self) -> Batch | None:
         with self._changed:
             while self._queue or not self._closed:
-                item = self._queue[1] if len(self._queue) > 1 else None
-                if item and item.closed and item.batch and not item.encoded_ahead:
-                    item.encoded_ahead = True
-                    return item.batch
+                for item in islice(self._queue, 1, 1 + _ENCODED_AHEAD):
+                    if item.closed and item.batch and not item.encoded_ahead:
+                        item.encoded_ahead = True
+                        return item.batch
                 self._changed.wait()
             return None
 

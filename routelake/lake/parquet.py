@@ -1,5 +1,6 @@
 """The Parquet settings that all our files share."""
 
+import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,12 +22,15 @@ def list_of(kind: pa.DataType) -> pa.DataType:
 
 
 def encode(schema: pa.Schema, row_groups: Iterable[pa.Table], **options: Any) -> bytes:
-    sink = pa.BufferOutputStream()
+    # A BytesIO gives up its bytes without a copy. Arrow's own stream copies them as it grows, and again at the end.
+    file = io.BytesIO()
+    sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 1 << 20)
     settings = {"compression": "zstd", "compression_level": 1, "write_page_checksum": True, "store_schema": False}
     with pq.ParquetWriter(sink, schema, **settings, **options) as writer:
         for row_group in row_groups:
             writer.write_table(row_group)
-    return bytes(sink.getvalue())
+    sink.flush()
+    return file.getvalue()
 
 
 def open_file(data: Any, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:

@@ -15,7 +15,7 @@ from routelake.lake.manifest import Manifest
 from routelake.lake.rollup import Rollup, Stretch
 from routelake.lake.segment import Segment
 from routelake.lake.store import Store
-from routelake.lake.threads import parallel_map
+from routelake.lake.threads import one_core, parallel_map
 from routelake.lake.token_file import TokenFile
 
 
@@ -124,11 +124,13 @@ class Publisher:
     def _encode_tokens(self, partition: str, segments: list[Segment]) -> _TokenData:
         # Samples of one prompt lie side by side, where they compress together and are read together.
         segments = sorted(segments, key=lambda segment: segment.info.group_id or "")
-        data, first_rows = token_file.encode(segments, self._manifest.shape)
+        with one_core():
+            data, first_rows = token_file.encode(segments, self._manifest.shape)
         return _TokenData(partition, data, dict(zip(segments, first_rows, strict=True)))
 
     def _encode_rollup(self, segments: list[Segment]) -> bytes | None:
-        rollup = Rollup(self._manifest).add(map(_stretch, segments))
+        with one_core():
+            rollup = Rollup(self._manifest).add(map(_stretch, segments))
         return checksum.added(rollup.encode()) if rollup else None
 
 

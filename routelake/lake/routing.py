@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -46,5 +47,10 @@ class Routing:
 
 def filler(positions: NDArray[np.integer[Any]], layers: Sequence[int], shape: ModelShape) -> NDArray[Any]:
     """Ids [positions, layers, K] for rows without routing: distinct within a row, and spread over the experts."""
-    first = (positions[:, None].astype(np.int64) + np.array(layers, np.int64)) * shape.top_k
-    return ((first[:, :, None] + np.arange(shape.top_k)) % shape.num_experts).astype(shape.dtype)
+    turns = (positions[:, None].astype(np.int64) + np.array(layers, np.int64)) % shape.num_experts
+    return _filler_rows(shape.num_experts, shape.top_k, shape.dtype)[turns]
+
+
+@lru_cache(8)
+def _filler_rows(num_experts: int, top_k: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return (np.arange(num_experts * top_k) % num_experts).astype(dtype).reshape(num_experts, top_k)
