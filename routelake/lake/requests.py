@@ -7,6 +7,8 @@ import pyarrow.compute as pc
 from routelake.lake.commit import ID_COLUMNS
 from routelake.lake.merge import Ints, Merged, column
 
+_FROM_LAST = ["request_id", "step", "policy_version", "stop", "finish_reason", "captured_at"]
+
 
 def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
     """A row for each request, in the order of their numbers."""
@@ -17,12 +19,13 @@ def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
     # one that takes precedence, so that a retry changes nothing.
     history = np.lexsort((-np.arange(len(segments)), final, column(segments, "stop"), merged.request))
     ends = merged.first_segment[1:] - 1
-    last = segments.take(history[ends])
+    last = segments.select(_FROM_LAST).take(history[ends])
 
     has_group = np.asarray(segments["group_id"].combine_chunks().is_valid(), bool)[history]
     newest_group = np.maximum.accumulate(np.where(has_group, np.arange(len(segments)), -1))[ends]
     group_rows = pa.array(history[newest_group], mask=newest_group < merged.first_segment[:-1])
 
+    annotations = annotations.select([*ID_COLUMNS, "request_id", "annotations"])
     annotations = annotations.take(pc.sort_indices(annotations, [(name, "ascending") for name in ID_COLUMNS]))
     annotated = pc.index_in(annotations["request_id"], last["request_id"].combine_chunks())
     known = annotated.is_valid()
@@ -53,6 +56,8 @@ def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
 
 def _merge_maps(maps: pa.ChunkedArray, owner: Ints, num_owners: int) -> pa.MapArray:
     """One map for each owner, in which a later map's value replaces an earlier one's."""
+    if not len(maps):
+        return pa.repeat(pa.scalar([], maps.type), num_owners)
     lists = maps.combine_chunks().cast(pa.list_(pa.struct([maps.type.key_field, maps.type.item_field])))
     names, values = lists.flatten().flatten()
     owners = owner[np.asarray(lists.value_parent_indices(), np.int64)]
