@@ -134,6 +134,9 @@ class EngineTap:
     def _reset(self, original: Method) -> None:
         """A kept manager starts again. Its prefix cache survives, and so do those blocks' rows."""
         original()
+        # The engine zeroes its inputs on this stream and copies the first batch in on another, without waiting. On a
+        # busy GPU the zeros can land last.
+        self.recorder._synchronize()
         self._cached_tokens.clear()
         assert self.recorder._handoff is not None
         self.recorder._handoff.forget()

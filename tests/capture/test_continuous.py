@@ -2,11 +2,13 @@ import dataclasses
 import gc
 import threading
 import weakref
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from transformers import CompileConfig, ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching import input_outputs
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 from transformers.generation.continuous_batching.offloading_manager import OffloadingManager
 
@@ -20,6 +22,7 @@ SYSTEM = list(range(10, 22))  # three blocks
 PROMPTS = [[*SYSTEM, 30, 31, 32], [*SYSTEM, 33], SYSTEM, [40, 41], [*SYSTEM, 30, 31, 32], SYSTEM, [*SYSTEM[:9], 50]]
 MODES = [
     pytest.param({}, id="eager"),
+    pytest.param({"use_cuda_graph": False, "use_async_batching": True}, id="async"),
     pytest.param({"use_cuda_graph": True, "use_async_batching": False}, id="graphs", marks=needs_gpu),
     pytest.param({"use_cuda_graph": True, "use_async_batching": True}, id="graphs-async", marks=needs_gpu),
 ]
@@ -36,6 +39,20 @@ def zeroed_kv_cache(monkeypatch):
             tensor.zero_()
 
     monkeypatch.setattr(PagedAttentionCache, "__init__", create_zeroed)
+
+
+@pytest.fixture(autouse=True)
+def streams_on_a_cpu(monkeypatch):
+    """Asynchronous batching wants streams and events. Without them it schedules just as it does on a GPU."""
+    if DEVICE.type == "cpu":
+        create = input_outputs.ContinuousBatchingAsyncIOs.__init__
+
+        def create_on_cpu(io, *args, **kwargs):
+            io._supported_device_types = ["cpu"]
+            with patch.object(torch, "Event"), patch.object(input_outputs, "create_device_stream"):
+                create(io, *args, **kwargs)
+
+        monkeypatch.setattr(input_outputs.ContinuousBatchingAsyncIOs, "__init__", create_on_cpu)
 
 
 def engine(**options):
@@ -70,7 +87,7 @@ def test_prefix_hits_and_chunked_prefill_match_independent_hooks(lake, monkeypat
     outputs, routings = record(lake, model, sampling(), engine(return_logprobs=True, **mode))
     borrowed, _ = witness.check(outputs, routings)
     assert borrowed >= 24
-    assert (witness.replays > 0) == bool(mode)
+    assert (witness.replays > 0) == bool(mode.get("use_cuda_graph"))
     for output, routing in zip(outputs.values(), routings, strict=True):
         np.testing.assert_allclose(routing.logprobs[routing.sampled], output.logprobs, 1e-6)
         assert routing.finish_reason == "length"
@@ -82,6 +99,27 @@ def test_forced_preemption_keeps_the_rows_that_produced_the_tokens(lake, monkeyp
     outputs, routings = record(lake, model, sampling(max_new_tokens=24), engine(num_blocks=18, **mode))
     _, recomputed = witness.check(outputs, routings)
     assert recomputed >= 10
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA device")
+def test_the_engines_reset_on_a_busy_gpu_does_not_blank_its_first_batch(lake, monkeypatch):
+    reset, delayed = input_outputs.ContinuousBatchingAsyncIOs.reset, []
+
+    def late_reset(io):
+        delayed.append(torch.cuda._sleep(400_000_000))
+        reset(io)
+
+    def prepare_in_time(io, *args, **kwargs):
+        assert torch.cuda.default_stream().query()
+        prepare(io, *args, **kwargs)
+
+    witness = Witness(model := small(), monkeypatch)
+    prepare = input_outputs.ContinuousBatchingAsyncIOs.prepare_batch_tensors
+    monkeypatch.setattr(input_outputs.ContinuousBatchingAsyncIOs, "reset", late_reset)
+    monkeypatch.setattr(input_outputs.ContinuousBatchingAsyncIOs, "prepare_batch_tensors", prepare_in_time)
+    witness.check(*record(lake, model, sampling(), engine(use_cuda_graph=False, use_async_batching=True)))
+    assert delayed
 
 
 @pytest.mark.parametrize("mode", MODES)
