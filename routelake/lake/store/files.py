@@ -116,6 +116,14 @@ class FolderStore(FsspecStore):
         self._fs = fsspec.filesystem("file")
         self._root = self.url = Path(folder).expanduser().absolute().as_posix()
 
+    def get(self, key: str, span: tuple[int, int] | None = None) -> bytes:
+        # Most reads are small, and fsspec's own set-up would be most of their time.
+        with self._explained("read", key), open(self._path(key), "rb") as file:
+            if span is None:
+                return file.read()
+            file.seek(span[0])
+            return file.read(span[1] - span[0])
+
     def _guard(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
