@@ -167,7 +167,7 @@ class Catalog:
                 unsealed = [writer for writer in writers if not state.cursor(writer).sealed]
                 if not unsealed:
                     break
-                state = state.after(parallel_map(self._read_commit, self._new_commits(state, unsealed)))
+                state = state.after(self._read_commits(self._new_commits(state, unsealed)))
             except MissingObjectError as error:
                 failure = error
             before, (number, writers) = number, self._list_run()
@@ -214,6 +214,8 @@ class Catalog:
             for sequence in range(state.cursor(writer).next_sequence, last.get(writer, -1) + 1)
         ]
 
-    def _read_commit(self, commit_id: tuple[str, int]) -> Commit:
-        key = self._keys.commit(*commit_id)
-        return commit.decode(*commit_id, self._store.get(key), self._store.locate(key))
+    def _read_commits(self, commit_ids: list[tuple[str, int]]) -> list[Commit]:
+        """Decoded on this thread: it is no slower, and entries from many threads would pin memory in each one's heap."""
+        wanted = [self._keys.commit(*commit_id) for commit_id in commit_ids]
+        files = zip(commit_ids, parallel_map(self._store.get, wanted), wanted, strict=True)
+        return [commit.decode(*commit_id, data, self._store.locate(key)) for commit_id, data, key in files]
