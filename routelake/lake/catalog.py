@@ -215,7 +215,7 @@ class Catalog:
         ]
 
     def _read_commits(self, commit_ids: list[tuple[str, int]]) -> list[Commit]:
-        """Decoded on this thread: it is no slower, and entries from many threads would pin memory in each one's heap."""
+        """Decoded on this thread. That is no slower, and many threads' entries would pin memory in each one's heap."""
         wanted = [self._keys.commit(*commit_id) for commit_id in commit_ids]
         files = zip(commit_ids, parallel_map(self._store.get, wanted), wanted, strict=True)
         return [commit.decode(*commit_id, data, self._store.locate(key)) for commit_id, data, key in files]
