@@ -1,6 +1,5 @@
 """The Parquet settings that all our files share."""
 
-import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,15 +21,17 @@ def list_of(kind: pa.DataType) -> pa.DataType:
 
 
 def encode(schema: pa.Schema, row_groups: Iterable[pa.Table], **options: Any) -> bytes:
-    # A BytesIO gives up its bytes without a copy. Arrow's own stream copies them as it grows, and again at the end.
-    file = io.BytesIO()
-    sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 1 << 20)
+    return bytes(encode_in_place(schema, row_groups, **options))
+
+
+def encode_in_place(schema: pa.Schema, row_groups: Iterable[pa.Table], **options: Any) -> memoryview:
+    """For large files, whose copy into `bytes` would hold the GIL for milliseconds."""
+    sink = pa.BufferOutputStream()
     settings = {"compression": "zstd", "compression_level": 1, "write_page_checksum": True, "store_schema": False}
     with pq.ParquetWriter(sink, schema, **settings, **options) as writer:
         for row_group in row_groups:
             writer.write_table(row_group)
-    sink.flush()
-    return file.getvalue()
+    return memoryview(sink.getvalue())
 
 
 def open_file(data: Any, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:

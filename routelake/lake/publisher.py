@@ -22,7 +22,7 @@ from routelake.lake.token_file import TokenFile
 @dataclass(frozen=True)
 class _TokenData:
     partition: str
-    data: bytes
+    data: memoryview
     first_rows: dict[Segment, int]
 
 

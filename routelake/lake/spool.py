@@ -126,7 +126,7 @@ class Spool:
     def write(self, batch: Batch, prepared: Prepared | None, room: int) -> SpooledBatch:
         entries = [vars(segment.info) | {"kind": Kind.SEGMENT} for segment in batch.segments] + batch.entries
         head = commit.encode("", 0, entries)
-        tokens = checksum.added(token_file.encode(batch.segments, self._manifest.shape)[0])
+        tokens = checksum.added(bytes(token_file.encode(batch.segments, self._manifest.shape)[0]))
         data = len(head).to_bytes(8, "little") + head + tokens
         if len(data) > room:
             raise SpoolFullError("it has reached spool_bytes")

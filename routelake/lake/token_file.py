@@ -39,7 +39,7 @@ class TokenFile:
     footer_crc: int
 
     @classmethod
-    def describe(cls, key: str, data: bytes) -> "TokenFile":
+    def describe(cls, key: str, data: bytes | memoryview) -> "TokenFile":
         footer_size = int.from_bytes(data[-8:-4], "little") + 8
         return cls(key, len(data), footer_size, zlib.crc32(data[-footer_size:]))
 
@@ -83,7 +83,7 @@ def schema(shape: ModelShape) -> pa.Schema:
     return pa.schema(_TOKEN_FIELDS + [(name, pa.int64()) for name in packing.word_columns(shape, shape.moe_layers)])
 
 
-def encode(segments: Sequence[Segment], shape: ModelShape) -> tuple[bytes, list[int]]:
+def encode(segments: Sequence[Segment], shape: ModelShape) -> tuple[memoryview, list[int]]:
     """The file, and the row at which each segment begins in it."""
     starts, stops = (
         np.array([(segment.info.start, segment.info.stop) for segment in segments], np.int64).reshape(-1, 2).T
@@ -105,10 +105,10 @@ def encode(segments: Sequence[Segment], shape: ModelShape) -> tuple[bytes, list[
     return encode_layout(layout, gather, shape), firsts[:-1]
 
 
-def encode_layout(layout: Layout, gather: Callable[[int, int], Tokens], shape: ModelShape) -> bytes:
+def encode_layout(layout: Layout, gather: Callable[[int, int], Tokens], shape: ModelShape) -> memoryview:
     """`gather(begin, end)` gives the rows of that range of the layout's segments."""
     file_schema = schema(shape)
-    return parquet.encode(
+    return parquet.encode_in_place(
         file_schema,
         _row_groups(layout, gather, file_schema),
         use_dictionary=["request_id", "segment_row", "policy_version"],

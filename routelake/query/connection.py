@@ -96,7 +96,7 @@ def _no_run() -> RunTables:
 
 @cache
 def _no_tokens(shape: ModelShape) -> Source:
-    return in_memory(token_file.encode([], shape)[0])
+    return in_memory(bytes(token_file.encode([], shape)[0]))
 
 
 @cache

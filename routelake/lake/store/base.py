@@ -28,7 +28,7 @@ class Store(ABC):
         """The object, or its bytes from span[0] up to span[1]; fewer where the object ends earlier."""
 
     @abstractmethod
-    def put(self, key: str, data: bytes) -> None: ...
+    def put(self, key: str, data: bytes | memoryview) -> None: ...
 
     @abstractmethod
     def put_if_absent(self, key: str, data: bytes) -> bool:

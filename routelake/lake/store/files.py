@@ -34,7 +34,7 @@ class FsspecStore(Store):
         with self._explained("read", key):
             return bytes(self._fs.cat_file(self._path(key), start=start, end=end))
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes | memoryview) -> None:
         with self._explained("write", key):
             self._write(self._path(key), data, replace=True)
 
@@ -81,10 +81,10 @@ class FsspecStore(Store):
         names = ((entry["name"].rstrip("/"), entry["type"] == "directory") for entry in entries)
         return [(name.rsplit("/", 1)[-1], is_folder) for name, is_folder in names if name != path]
 
-    def _write(self, path: str, data: bytes, replace: bool) -> bool:
+    def _write(self, path: str, data: bytes | memoryview, replace: bool) -> bool:
         self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
         try:
-            self._fs.pipe_file(path, data, mode="overwrite" if replace else "create")
+            self._fs.pipe_file(path, bytes(data), mode="overwrite" if replace else "create")
         except FileExistsError:
             return False
         return True
@@ -133,7 +133,7 @@ class FolderStore(FsspecStore):
             return [(entry.name, entry.is_dir()) for entry in entries]
         return []
 
-    def _write(self, path: str, data: bytes, replace: bool) -> bool:
+    def _write(self, path: str, data: bytes | memoryview, replace: bool) -> bool:
         try:
             return write_file(Path(path), data, replace)
         except FileNotFoundError:  # gc has just removed the folder, which was empty
@@ -150,7 +150,7 @@ def is_temporary(key: str) -> bool:
     return re.fullmatch(r"\.routelake-[0-9a-f]{32}\.tmp", key.rpartition("/")[2]) is not None
 
 
-def write_file(path: Path, data: bytes, replace: bool = True) -> bool:
+def write_file(path: Path, data: bytes | memoryview, replace: bool = True) -> bool:
     """The file appears whole, and is on the disk when this returns. False if it exists and may not be replaced."""
     _make_folder(path.parent)
     temporary = path.with_name(f".routelake-{uuid.uuid4().hex}.tmp")
