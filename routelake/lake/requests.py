@@ -56,7 +56,7 @@ def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
 
 def _merge_maps(maps: pa.ChunkedArray, owner: Ints, num_owners: int) -> pa.MapArray:
     """One map for each owner, in which a later map's value replaces an earlier one's."""
-    if not len(maps):
+    if num_owners and not len(maps):
         return pa.repeat(pa.scalar([], maps.type), num_owners)
     lists = maps.combine_chunks().cast(pa.list_(pa.struct([maps.type.key_field, maps.type.item_field])))
     names, values = lists.flatten().flatten()
