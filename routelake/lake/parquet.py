@@ -45,8 +45,9 @@ def decode(data: bytes, schema: pa.Schema, location: str) -> pa.Table:
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    if any(len(column) != len(table) for column in table.columns):
-        raise ValueError("a column has lost rows")
+    table.validate()  # a damaged column may have lost rows
+    if table.schema.equals(schema):
+        return table
     columns = (table[field.name] for field in schema)
     cast = [
         column if column.type == field.type else column.cast(field.type)
