@@ -26,6 +26,8 @@ SPAWN = multiprocessing.get_context("spawn")
 def _write_share(url, number, commits, barrier, results):
     run, rollouts = routelake.Lake(url).run("run"), trace()
     with run.writer() as writer:
+        writer.append(f"{number}-warm-up", **rollouts[0])  # a process's first commit loads modules and connects
+        writer.flush()
         barrier.wait()
         for index in range(commits):
             for sample, rollout in enumerate(rollouts):
@@ -39,7 +41,7 @@ def writers(bucket):
     """The same 64 commits of the whole trace, from one process and from 16."""
     rates, tokens = {1: [], 16: []}, 64 * sum(len(rollout["token_ids"]) for rollout in trace())
     failed = dict.fromkeys(rates, 0)
-    for attempt, count in enumerate([1, 16, 1, 16]):
+    for attempt, count in enumerate([1, 16] * 3):
         url = f"{bucket}/writers-{attempt}"
         run = routelake.Lake(url).create_run("run", GRANITE)
         barrier, results = SPAWN.Barrier(count + 1), SPAWN.Queue()
@@ -55,7 +57,7 @@ def writers(bucket):
         barrier.wait()
         for process in processes:
             process.join()
-        assert len(run.request_ids()) == 64 * 64
+        assert len(run.request_ids()) == 64 * 64 + count
     return [{"writers": n, "M_tokens_per_s": median(rates[n]), "failed_commits": failed[n]} for n in rates]
 
 
