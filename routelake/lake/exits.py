@@ -51,9 +51,12 @@ def _flush_all() -> None:
 
 
 def _close_all() -> None:
-    for outbox in list(_open):
+    outboxes = list(_open)
+    for outbox in outboxes:
         outbox.close()
     _flush_all()
+    for outbox in outboxes:
+        outbox.halt()
 
 
 def _on_sigterm(*_: object) -> None:

@@ -22,6 +22,7 @@ from routelake.lake.spool import Spool, SpooledBatch, SpoolFullError
 logger = logging.getLogger("routelake")
 
 SLOW_SECONDS = 5.0  # a batch that has been due this long goes to the spool, as all do while the store is failing
+_HALT_SECONDS = 3.0  # a thread that takes longer is waiting for the network, where it does no harm
 _ENCODED_AHEAD = 2  # batches; with one, cores stand idle while its largest bucket is finished
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 30.0
 
@@ -76,7 +77,8 @@ class Outbox:
         self._retry_through = 0  # a flush waits for this attempt, so no back-off comes before it
         self._spool_full: str | None = None  # why, until there is reason to try again
         self._warned_full = False
-        self._started = self._closed = False
+        self._closed = self._halted = False
+        self._threads: list[threading.Thread] = []
         if self._queue:
             logger.warning("run %r: sending %d batches that an earlier writer left in the spool", run, len(self._queue))
             self._start()
@@ -128,12 +130,21 @@ class Outbox:
     def close(self) -> None:
         """Take no more entries, and seal the writer with its last commit."""
         with self._changed:
-            if self._started and not self._closed:
+            if self._threads and not self._closed:
                 tail, batch = self._tail()
                 batch.entries.append({"kind": Kind.SEAL})
                 tail.closed = True
                 self._make_due()
             self._closed = True
+
+    def halt(self) -> None:
+        """Stop trying, at the exit. A thread that is still inside Arrow when Python ends aborts the process."""
+        with self._changed:
+            self._halted = True
+            self._changed.notify_all()
+        deadline = time.monotonic() + _HALT_SECONDS
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
 
     def flush(self, patience: float | None = None) -> None:
         """Wait until all that is queued is committed. Raise once the store has failed and the spool has had its turn.
@@ -151,7 +162,7 @@ class Outbox:
                 in_memory = sum(item.nbytes for item in waiting if not item.done)
                 waited = 0.0 if patience is None else time.monotonic() - begun
                 settled = not in_memory or self._spool_full or waited > (patience or 0.0)
-                if settled and (failure or waited > SLOW_SECONDS):
+                if self._halted or (settled and (failure or waited > SLOW_SECONDS)):
                     raise StorageError(f"{failure or 'the store is slow'}; {self._held(in_memory)}") from failure
                 self._changed.wait(None if patience is None else 0.1)
             if self._lost:
@@ -182,14 +193,17 @@ class Outbox:
             self._changed.notify_all()
 
     def _start(self) -> None:
-        if not self._started:
-            self._started = True
+        if not self._threads:
             for name, work in (
                 ("commit", self._commit_all),
                 *[("encode", self._encode_ahead)] * _ENCODED_AHEAD,
                 ("spool", self._spool_all),
             ):
-                threading.Thread(target=work, name=f"routelake-{name}", daemon=True).start()
+                self._threads.append(threading.Thread(target=work, name=f"routelake-{name}", daemon=True))
+                self._threads[-1].start()
+
+    def _has_work(self) -> bool:
+        return not self._halted and (bool(self._queue) or not self._closed)
 
     def _wait_until(self, moment: float | None) -> bool:
         """True if the moment has come. Otherwise wait for it, or for any change."""
@@ -219,7 +233,7 @@ class Outbox:
 
     def _next_to_commit(self) -> _Item | None:
         with self._changed:
-            while self._queue or not self._closed:
+            while self._has_work():
                 pause = self._retry_at if self._attempts >= self._retry_through else 0.0
                 if self._wait_until(max(self._queue[0].due, pause) if self._queue else None):
                     self._attempts += 1
@@ -282,7 +296,7 @@ class Outbox:
 
     def _next_to_encode(self) -> Batch | None:
         with self._changed:
-            while self._queue or not self._closed:
+            while self._has_work():
                 for item in islice(self._queue, 1, 1 + _ENCODED_AHEAD):
                     if item.closed and item.batch and not item.encoded_ahead:
                         item.encoded_ahead = True
@@ -298,7 +312,7 @@ class Outbox:
 
     def _next_to_spool(self) -> _Item | None:
         with self._changed:
-            while self._queue or not self._closed:
+            while self._has_work():
                 item = None if self._spool_full else next((item for item in self._queue if item.batch), None)
                 if item is None:
                     self._changed.wait()

@@ -1,9 +1,11 @@
 """A process that writes, and ends badly: python -m tests.lake.dying_writer LAKE HOW."""
 
+import atexit
 import itertools
 import os
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 
@@ -59,6 +61,7 @@ def main(url, how):
         with_failing(lake, "put_if_absent", stores=True)
         kill()
     elif how == "exit-with-the-store-down":
+        atexit.register(lambda: print(threading.active_count(), "thread"))  # runs after the writer's handler
         append(with_failing(lake, "put", stores=False), 2)
     else:
         append(lake.run("run").writer(batch_age=3600), 0, 1)

@@ -84,3 +84,8 @@ def test_the_next_writer_sends_what_a_dead_one_spooled_exactly_once(lake, spool_
     run.writer().close()
     assert_holds_once_each(run, count)
     assert files_in(spool_folder) == []
+
+
+def test_no_thread_goes_on_retrying_into_the_interpreters_exit_which_it_could_abort(lake):
+    ended = die(lake, "exit-with-the-store-down")
+    assert (ended.returncode, ended.stdout) == (0, b"1 thread\n")
