@@ -77,6 +77,7 @@ def demo(
     _heading("Try next")
     command, url = _own_command(), shlex.quote(lake)
     for line in (
+        f"{command} dashboard {url}",
         f"{command} runs {url}",
         f'{command} sql {url} "{_BY_DOMAIN}"',
         f'{command} sql {url} "FROM routing LIMIT 16"',
