@@ -9,6 +9,7 @@ from enum import StrEnum
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from routelake.cli.interrupts import interruptible
 from routelake.cli.terminal import note, print_table, visible
 from routelake.lake.errors import InputError
 from routelake.query import connect, results
@@ -58,7 +59,7 @@ def answer(connection: "DuckDBPyConnection", query: str, output_format: Format, 
     """Run the statements, and write the result of the last one, or of `each`."""
     if _NOT_UTF8.search(query):
         raise InputError("the query is not UTF-8 text")
-    with one_line_errors():
+    with one_line_errors(), interruptible(connection):
         statements = connection.extract_statements(query)
         for statement in statements:
             if statement.type.name in _WITH_RESULT and (each or statement is statements[-1]):

@@ -6,6 +6,7 @@ import typer
 
 from routelake.cli.answers import Format, answer, check_output, one_line_errors
 from routelake.cli.filters import parse_labels, step_range
+from routelake.cli.interrupts import interruptible
 from routelake.cli.spread import joined
 from routelake.lake.run import Run
 from routelake.query.connection import connect_snapshots
@@ -27,7 +28,7 @@ def macro_filters(layer: int | None, steps: str | None, phase: str | None, label
 def print_scan(scan: Scan, runs: list[Run], address: str | None, output_format: Format) -> None:
     check_output(output_format)
     snapshots = list({run.name: run._snapshot() for run in runs}.values())
-    with one_line_errors(), connect_snapshots(snapshots) as connection:
+    with one_line_errors(), connect_snapshots(snapshots) as connection, interruptible(connection):
         if address is None:
             result = scan.finish(connection, scan.count(connection))
         else:

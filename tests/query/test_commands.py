@@ -81,8 +81,9 @@ def test_parquet_is_not_written_to_a_terminal(routelake_cli, granite_lake, monke
 
 def test_ctrl_c_stops_a_query_and_the_shell_goes_on(tmp_path, monkeypatch, capsys):
     def typed():
-        threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
-        yield "SELECT count(*) FROM range(1_000_000_000_000) WHERE hash(range) = 0;"
+        for _ in range(8):  # whether DuckDB looks for signals depends on which of its threads has the work
+            threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+            yield "SELECT count(*) FROM range(10_000_000_000) WHERE hash(range) = 0;"
         yield "SELECT 6 * 7;"
         yield ".quit"
 
@@ -93,7 +94,7 @@ def test_ctrl_c_stops_a_query_and_the_shell_goes_on(tmp_path, monkeypatch, capsy
         shell_module.Shell(str(tmp_path), Format.CSV).run()
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert capsys.readouterr().out.split()[-1] == "42"
+    assert capsys.readouterr().out.split() == ["(6", "*", "7)", "42"]
 
 
 def shell(lake, home, *lines):
