@@ -35,12 +35,18 @@ def test_a_chart_its_download_and_its_shown_query_agree(granite_url):
     assert copied["rows"] == answer["rows"]
 
 
+def test_every_value_of_a_label_is_offered(granite_url):
+    domains = ("code", "math", "multilingual", "prose")
+    assert chart(granite_url, "labels", run="grpo").json()["rows"] == [["domain", domain] for domain in domains]
+
+
 def test_the_charts_over_time_match_numpy(granite_url):
     load = granite.step_loads()
     ratio = load / load.mean(axis=2, keepdims=True)
     max_vio = ratio.max(axis=2) - 1
     balance = np.array(chart(granite_url, "balance", run="grpo").json()["rows"])
     np.testing.assert_allclose(balance[:, 1:3], np.stack([max_vio.mean(axis=1), max_vio.max(axis=1)], 1))
+    assert balance[:, 3].tolist() == max_vio.argmax(axis=1).tolist()  # the first of those that tie
     history = np.array(chart(granite_url, "expert_history", run="grpo", layer=9, expert=20).json()["rows"])
     np.testing.assert_allclose(history[:, 1:], np.stack([load[:, 9, 20], ratio[:, 9, 20]], 1))
     rewards = [r.reward for r in granite.rollouts() if r.step == 3 and r.reward is not None]
