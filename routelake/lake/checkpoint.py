@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from routelake.lake import checksum, commit, parquet
+from routelake.lake import commit, parquet
 from routelake.lake.fetch import Fetcher
 from routelake.lake.store import Store
 from routelake.lake.threads import parallel_map
@@ -81,12 +81,12 @@ class Head:
             "entries": asdict(self.entries),
         }
         table = pa.Table.from_pylist([row], _HEAD)
-        return checksum.added(parquet.encode(_HEAD, [table], use_dictionary=False, write_statistics=False))
+        return parquet.encode(_HEAD, [table], use_dictionary=False, write_statistics=False)
 
     @classmethod
     def decode(cls, data: bytes, location: str) -> "Head":
         with parquet.damage_named(location):
-            [row] = parquet.decode(checksum.checked(data, location), _HEAD, location).to_pylist()
+            [row] = parquet.decode(data, _HEAD, location).to_pylist()
         cursors = {writer: Cursor(**cursor) for writer, cursor in zip(row.pop("writers"), row["cursors"], strict=True)}
         rollups = [RollupFile(**rollup) for rollup in row["rollups"]]
         return cls(**row | {"cursors": cursors, "entries": TokenFile(**row["entries"]), "rollups": rollups})
@@ -98,7 +98,7 @@ def write_entries(store: Store, key: str, entries: pa.Table) -> tuple[TokenFile,
     entries = entries.combine_chunks()
     parts = [order[first : first + _ROW_GROUP_ENTRIES] for first in range(0, len(order), _ROW_GROUP_ENTRIES)]
     row_groups = (entries.take(part) for part in parts)
-    data = checksum.added(parquet.encode(commit.SCHEMA, row_groups, use_dictionary=False, write_statistics=False))
+    data = parquet.encode(commit.SCHEMA, row_groups, use_dictionary=False, write_statistics=False)
     store.put(key, data)
     first_ids, last_ids = ([entries["request_id"][part[end].as_py()].as_py() for part in parts] for end in (0, -1))
     return TokenFile.describe(key, data), first_ids, last_ids
@@ -121,8 +121,7 @@ class Checkpoint:
 
     def read(self, columns: pa.Schema) -> pa.Table:
         file = self.head.entries
-        location = self._store.locate(file.file)
-        return parquet.decode(checksum.checked(self._fetcher.whole(file), location), columns, location)
+        return parquet.decode(self._fetcher.whole(file), columns, self._store.locate(file.file))
 
     def entries_of(self, request_ids: Collection[str]) -> list[pa.Table]:
         head = self.head

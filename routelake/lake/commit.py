@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from routelake.lake import checksum, parquet
+from routelake.lake import parquet
 from routelake.lake.errors import FormatError
 
 
@@ -107,11 +107,11 @@ def encode(writer: str, sequence: int, entries: Sequence[Mapping[str, Any]]) -> 
         for field in SCHEMA
     ]
     table = pa.table(arrays, schema=SCHEMA)
-    return checksum.added(parquet.encode(SCHEMA, [table], use_dictionary=False, write_statistics=False))
+    return parquet.encode(SCHEMA, [table], use_dictionary=False, write_statistics=False)
 
 
 def decode(writer: str, sequence: int, data: bytes, location: str) -> Commit:
-    entries = parquet.decode(checksum.checked(data, location), SCHEMA, location)
+    entries = parquet.decode(data, SCHEMA, location)
     kinds = frozenset(entries["kind"].unique().to_pylist())
     if not len(entries) or not np.array_equal(parquet.filled(entries["index"], -1), np.arange(len(entries))):
         raise FormatError(f"{location} is damaged: entries are missing")

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from routelake.lake import checksum
 from routelake.lake.errors import FormatError, RouteLakeError
 
 LABELS = pa.map_(pa.string(), pa.string())
@@ -21,11 +22,12 @@ def list_of(kind: pa.DataType) -> pa.DataType:
 
 
 def encode(schema: pa.Schema, row_groups: Iterable[pa.Table], **options: Any) -> bytes:
-    return bytes(encode_in_place(schema, row_groups, **options))
+    """With a checksum over the whole file, which `decode` verifies."""
+    return checksum.added(bytes(encode_in_place(schema, row_groups, **options)))
 
 
 def encode_in_place(schema: pa.Schema, row_groups: Iterable[pa.Table], **options: Any) -> memoryview:
-    """For large files, whose copy into `bytes` would hold the GIL for milliseconds."""
+    """For token files: a commit vouches for their footer, and a copy would hold the GIL for milliseconds."""
     sink = pa.BufferOutputStream()
     settings = {"compression": "zstd", "compression_level": 1, "write_page_checksum": True, "store_schema": False}
     with pq.ParquetWriter(sink, schema, **settings, **options) as writer:
@@ -41,7 +43,7 @@ def open_file(data: Any, metadata: pq.FileMetaData | None = None) -> pq.ParquetF
 def decode(data: bytes, schema: pa.Schema, location: str) -> pa.Table:
     """The columns of `schema` from a whole file. Others are ignored."""
     with damage_named(location):
-        return conform(open_file(data).read(schema.names, use_threads=False), schema)
+        return conform(open_file(checksum.checked(data, location)).read(schema.names, use_threads=False), schema)
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from routelake.lake import checksum, commit, keys, token_file
+from routelake.lake import commit, keys, token_file
 from routelake.lake.commit import Kind
 from routelake.lake.errors import NotFoundError
 from routelake.lake.manifest import Manifest
@@ -131,7 +131,7 @@ class Publisher:
     def _encode_rollup(self, segments: list[Segment]) -> bytes | None:
         with one_core():
             rollup = Rollup(self._manifest).add(map(_stretch, segments))
-        return checksum.added(rollup.encode()) if rollup else None
+        return rollup.encode() if rollup else None
 
 
 def _stretch(segment: Segment) -> Stretch:

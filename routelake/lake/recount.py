@@ -23,7 +23,7 @@ from routelake.lake.merge import Flags, Merged, merge
 from routelake.lake.packing import PackedRows
 from routelake.lake.rollup import Rollup, Stretch
 from routelake.lake.snapshot import Snapshot
-from routelake.lake.store import MissingObjectError, Store
+from routelake.lake.store import MissingObjectError
 from routelake.lake.store.files import FolderStore
 
 logger = logging.getLogger("routelake")
@@ -40,10 +40,6 @@ class Rows:
     start: int
     stop: int
     response: bool
-
-
-def read_rollup(store: Store, key: str) -> bytes:
-    return checksum.checked(store.get(key), store.locate(key))
 
 
 def rows_by(column: str, merged: Merged, chosen: Flags, response: Flags) -> dict[str, list[Rows]]:
@@ -126,12 +122,15 @@ class LiveRollups:
 
     def read(self, key: str) -> bytes:
         """The rollup file: as stored, or corrected."""
-        return self.load(key).encode(stored=False) if self.is_stale(key) else read_rollup(self._snapshot.store, key)
+        if self.is_stale(key):
+            return self.load(key).encode(stored=False)
+        store = self._snapshot.store
+        return checksum.checked(store.get(key), store.locate(key))  # for DuckDB, which checks nothing
 
     def load(self, key: str) -> Rollup:
         store = self._snapshot.store
         try:
-            rollup = Rollup(self._snapshot.manifest).load(read_rollup(store, key), store.locate(key))
+            rollup = Rollup(self._snapshot.manifest).load(store.get(key), store.locate(key))
             for merged, by_file, sign in self._changes:
                 for stretches in self._fetch(merged, by_file.get(key, [])):
                     rollup.add(stretches, sign)
@@ -149,7 +148,7 @@ class LiveRollups:
             if key not in self._expired:
                 raise
         store = self._snapshot.store
-        rollup = Rollup(self._snapshot.manifest).load(read_rollup(store, key), store.locate(key))
+        rollup = Rollup(self._snapshot.manifest).load(store.get(key), store.locate(key))
         for merged, by_file, sign in self._changes:
             for rows in by_file.get(key, []):
                 try:

@@ -63,7 +63,7 @@ class SpooledBatch:
                 raise
         split = 8 + int.from_bytes(data[:8], "little")
         entries = commit.decode("", 0, data[8:split], location).entries
-        tokens = token_file.decode(checksum.checked(data[split:], location), self._shape, location)
+        tokens = token_file.decode(data[split:], self._shape, location)
         batch = Batch(
             entries=of_kind(entries, Kind.ANNOTATION).select(["kind", "request_id", "annotations"]).to_pylist()
         )

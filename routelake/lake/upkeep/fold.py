@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from routelake.lake import checksum, commit
+from routelake.lake import commit
 from routelake.lake.checkpoint import RollupFile
 from routelake.lake.merge import Flags, Merged
 from routelake.lake.recount import LiveRollups
@@ -77,7 +77,7 @@ def merge_rollups(
         if len(joined) >= full_cells or key == pending[-1]:
             if joined:
                 target = manifest.keys.rollup_file(manifest.keys.new_checkpoints_stem(number))
-                snapshot.store.put(target, checksum.added(joined.encode()))
+                snapshot.store.put(target, joined.encode())
                 steps = list({cell.step: None for cell in joined.cells})
                 files.append(RollupFile(target, steps, len(joined) >= full_cells, not expired.isdisjoint(sources)))
                 moves |= dict.fromkeys(sources, target)

@@ -15,7 +15,7 @@ from routelake.lake.errors import FormatError, InputError
 from routelake.lake.fetch import Fetcher, files_of
 from routelake.lake.manifest import Manifest
 from routelake.lake.merge import column, covered, merge
-from routelake.lake.recount import describe, read_rollup, rows_by, stretch_of
+from routelake.lake.recount import describe, rows_by, stretch_of
 from routelake.lake.rollup import Cell, Rollup
 from routelake.lake.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError, Store
@@ -77,7 +77,7 @@ def _check(snapshot: Snapshot, spread: Spread) -> VerifyReport:
 
     def check_rollup(key: str) -> Problem | None:
         try:
-            surplus = Rollup(manifest).load(read_rollup(store, key), store.locate(key))
+            surplus = Rollup(manifest).load(store.get(key), store.locate(key))
         except _DAMAGE as error:
             return Problem(message=str(error))
         cells = surplus.merge(expected[key].cells if key in expected else {}, sign=-1).cells.values()
