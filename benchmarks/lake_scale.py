@@ -17,7 +17,7 @@ import numpy as np
 
 import routelake
 from benchmarks.common import GRANITE, minio, save, trace
-from routelake.lake import commit
+from routelake.lake.format import commit
 from routelake.lake.threads import parallel_map
 
 SPAWN = multiprocessing.get_context("spawn")

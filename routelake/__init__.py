@@ -1,6 +1,6 @@
 """A data lake for Mixture-of-Experts routing."""
 
-from routelake.lake.errors import (
+from routelake.errors import (
     ConflictError,
     FormatError,
     IncompleteError,
@@ -11,14 +11,14 @@ from routelake.lake.errors import (
     StorageError,
 )
 from routelake.lake.lake import Lake
-from routelake.lake.outbox import WriterStats
 from routelake.lake.routing import Routing
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
 from routelake.lake.upkeep.compact import CompactReport
 from routelake.lake.upkeep.gc import GcReport
 from routelake.lake.upkeep.verify import VerifyReport
-from routelake.lake.writer import Writer
+from routelake.lake.write.batch_queue import WriterStats
+from routelake.lake.write.writer import Writer
 from routelake.query import connect
 
 __all__ = [

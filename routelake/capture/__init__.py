@@ -1,13 +1,13 @@
 """Capture MoE routing inside an engine: the recorder, and its adapters for transformers."""
 
-from routelake.lake.errors import needs_extra
+from routelake.errors import needs_extra
 
 with needs_extra("transformers"):
     from routelake.capture.continuous import ContinuousRecording, record_continuous
     from routelake.capture.generate import GenerateRecording, record_generate
     from routelake.capture.recorder import Recorder
     from routelake.capture.request import Counters, Request
-    from routelake.capture.writer_process import WriterProcess
+    from routelake.lake.write.writer_process import WriterProcess
     from routelake.models.moe import model_shape, ranks_slots
 
 __all__ = [

@@ -13,10 +13,10 @@ from routelake.capture.continuous_engine import EngineTap, Shared
 from routelake.capture.patches import tapped, wrap, wrapped
 from routelake.capture.recorder import Recorder
 from routelake.capture.request import Counters, Request, describe_requests
-from routelake.capture.writer_process import AnyWriter
-from routelake.lake.errors import InputError, RouteLakeError
-from routelake.lake.shape import whole_number
+from routelake.errors import InputError, RouteLakeError
+from routelake.lake.write.writer_process import AnyWriter
 from routelake.models.moe import model_shape, moe_layers
+from routelake.validation import whole_number
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from routelake.capture.patches import wrap
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 
 _FULL = "full_attention"
 

@@ -14,8 +14,8 @@ import torch
 from routelake.capture.patches import tapped, wrapped
 from routelake.capture.recorder import Recorder
 from routelake.capture.request import Counters, Request, describe_requests
-from routelake.capture.writer_process import AnyWriter
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
+from routelake.lake.write.writer_process import AnyWriter
 from routelake.models.moe import model_shape, moe_layers
 
 

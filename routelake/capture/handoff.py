@@ -12,8 +12,8 @@ from routelake.capture.request import Request
 from routelake.capture.staging import Staging
 from routelake.capture.table import Table, as_list
 from routelake.capture.worker import Batch, Item, Worker
+from routelake.errors import InputError, StorageError
 from routelake.kernels.finish import SPAN_FIELDS
-from routelake.lake.errors import InputError, StorageError
 
 # While the store is down, dropped requests still queue their tokens, to be committed as missing. This bounds them.
 MAX_BACKLOG_TOKENS = 2**24

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.models.moe import MoeLayer
 
 

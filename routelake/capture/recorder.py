@@ -12,11 +12,12 @@ from routelake.capture.request import Counters, Request
 from routelake.capture.rows import RowChecker
 from routelake.capture.table import Blocks, Table
 from routelake.capture.worker import Worker
-from routelake.capture.writer_process import AnyWriter
+from routelake.errors import InputError
 from routelake.kernels.layout import IGNORE, RECORD, SUSPEND, Layout
 from routelake.kernels.step import StepTokens
-from routelake.lake.errors import InputError
-from routelake.lake.shape import ModelShape, whole_number
+from routelake.lake.shape import ModelShape
+from routelake.lake.write.writer_process import AnyWriter
+from routelake.validation import whole_number
 
 # The default staging is as large as the table, so that every running request can finish at once, plus this.
 SPARE_STAGING_BYTES = 64 * 2**20

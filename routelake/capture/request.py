@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from routelake.lake.errors import InputError
-from routelake.lake.shape import whole_number
+from routelake.errors import InputError
+from routelake.validation import whole_number
 
 
 @dataclass(frozen=True, slots=True)

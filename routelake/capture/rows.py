@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from routelake.kernels.layout import BAD_WORD, Layout
-from routelake.lake.packing import PackedRows
+from routelake.lake.format.packing import PackedRows
 
 NOT_RECORDED = "no recorded step wrote their KV slots"
 MOVED = "their KV block held other tokens"

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from routelake import kernels
 from routelake.capture.staging import Uploader
+from routelake.errors import InputError, needs_extra
 from routelake.kernels.launch import HAS_TRITON
 from routelake.kernels.layout import Layout, new_control
-from routelake.lake.errors import InputError, needs_extra
 
 Blocks = Sequence[int] | NDArray[Any]
 

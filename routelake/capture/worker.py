@@ -14,8 +14,8 @@ import torch
 from routelake.capture.request import Counters, Request
 from routelake.capture.rows import ABORTED, Piece, RowChecker
 from routelake.capture.staging import Downloader, Staging
-from routelake.capture.writer_process import AnyWriter
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
+from routelake.lake.write.writer_process import AnyWriter
 
 logger = logging.getLogger("routelake.capture")
 

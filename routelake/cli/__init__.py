@@ -8,7 +8,7 @@ import sys
 import typer
 
 from routelake.cli.terminal import note
-from routelake.lake.errors import RouteLakeError
+from routelake.errors import RouteLakeError
 
 # Each is a module of this package, with a function of the same name.
 COMMANDS = [

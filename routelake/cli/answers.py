@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from routelake.cli.interrupts import interruptible
 from routelake.cli.terminal import note, print_table, visible
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.query import connect, results
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from routelake.lake.errors import NotFoundError
+from routelake.errors import NotFoundError
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from routelake import validation
 from routelake.cli.arguments import LakeUrl, RunName
 from routelake.cli.filters import StepRange, step_range
 from routelake.cli.loading import DeviceOption, Dtype, DtypeOption, ModelName, load_model
 from routelake.cli.terminal import note, print_table, progress_bar, visible
-from routelake.lake import checks
-from routelake.lake.errors import InputError, NotFoundError
+from routelake.errors import InputError, NotFoundError
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
 
@@ -45,7 +45,7 @@ def audit(
     # What can fail quickly fails before the model loads.
     opened = Lake(lake)
     source = opened.run(run)
-    into = f"{run}-trainer" if into is None else checks.text("--into", into)
+    into = f"{run}-trainer" if into is None else validation.text("--into", into)
     _check_sibling(opened, into, source, model)
 
     from routelake.train import RoutingDataset

@@ -7,7 +7,7 @@ import typer
 from routelake.cli.arguments import DryRun, LakeUrl, OptionalRun, chosen_runs
 from routelake.cli.spread import RayAddress, joined
 from routelake.cli.terminal import visible
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 
 
 def compact(

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from routelake.capture import record_continuous
-from routelake.lake.errors import RouteLakeError
-from routelake.lake.writer import Writer
+from routelake.errors import RouteLakeError
+from routelake.lake.write.writer import Writer
 
 if TYPE_CHECKING:
     from routelake.cli.rollouts import Rollout, Sampling

@@ -8,10 +8,10 @@ from urllib.parse import urlencode
 
 import typer
 
+from routelake import validation
 from routelake.cli.arguments import LakeUrl
 from routelake.cli.terminal import note, visible
-from routelake.lake import checks
-from routelake.lake.errors import needs_extra
+from routelake.errors import needs_extra
 from routelake.lake.lake import Lake
 
 
@@ -36,7 +36,7 @@ def dashboard(
         from routelake.dashboard import app, guard, server, vocabulary
 
     opened, hosts = Lake(lake), list(allow_host or ())
-    token = None if token is None else checks.text("--token", token)
+    token = None if token is None else validation.text("--token", token)
     if not guard.is_loopback(host):
         token = token or secrets.token_urlsafe(24)
         hosts += [host, socket.gethostname()]

@@ -7,7 +7,7 @@ import typer
 from routelake.cli.arguments import DryRun, LakeUrl, RunName
 from routelake.cli.filters import StepRange, step_range
 from routelake.cli.terminal import visible
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.lake.lake import Lake
 
 

@@ -11,9 +11,9 @@ from routelake.cli.arguments import LakeUrl, RunName
 from routelake.cli.export_load import export_load
 from routelake.cli.filters import parse_labels, step_ranges
 from routelake.cli.terminal import console, note, progress_bar, visible
+from routelake.errors import ConflictError, InputError
 from routelake.ingest.export import Layout, Selection, select, write_fastdeploy, write_npz
 from routelake.ingest.listing import check_local
-from routelake.lake.errors import ConflictError, InputError
 from routelake.lake.lake import Lake
 from routelake.query.placement import LoadFilter
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from routelake.cli.answers import one_line_errors
 from routelake.cli.terminal import console, visible
+from routelake.errors import InputError, needs_extra
 from routelake.ingest.export import replacing
-from routelake.lake.errors import InputError, needs_extra
 from routelake.lake.run import Run
 from routelake.query.placement import LoadFilter, computed_load
 

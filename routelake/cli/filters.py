@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 
 StepRange = Annotated[str | None, typer.Option("--steps", help="Only these steps, as in 3 or 10-19 or 100-.")]
 

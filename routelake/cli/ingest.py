@@ -13,10 +13,10 @@ from routelake.cli.arguments import LakeUrl, RunName
 from routelake.cli.filters import parse_labels
 from routelake.cli.spread import RayAddress, joined
 from routelake.cli.terminal import console, note, visible
+from routelake.errors import InputError
 from routelake.ingest.files import Options, Report, ingest_items
 from routelake.ingest.listing import list_items
 from routelake.ingest.turn import Tags
-from routelake.lake.errors import InputError
 
 
 class Format(StrEnum):

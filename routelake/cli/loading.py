@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from routelake.lake.errors import InputError, needs_extra
+from routelake.errors import InputError, needs_extra
 
 
 class Dtype(StrEnum):

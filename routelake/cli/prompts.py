@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from routelake.lake import checks
-from routelake.lake.errors import InputError
+from routelake import validation
+from routelake.errors import InputError
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "instruction", "text", "input")
 MAX_ROLLUP_VALUES = 32
@@ -105,13 +105,13 @@ def _prompt(record: Iterable[tuple[str, Any]], columns: Sequence[str], where: st
         raise InputError(f"{where}: {column!r} is empty")
     if not isinstance(content, str) and not _is_chat(content):
         raise InputError(f"{where}: {column!r} must be text, or a list of messages that each have a role and content")
-    checks.text(f"{where}: {column!r}", json.dumps(content, ensure_ascii=False))
+    validation.text(f"{where}: {column!r}", json.dumps(content, ensure_ascii=False))
     labels = {
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for name, value in values.items()
         if name and value not in ("", None)
     }
-    return Prompt(content, dict(checks.labels(labels)))
+    return Prompt(content, dict(validation.labels(labels)))
 
 
 def _is_chat(content: Any) -> bool:

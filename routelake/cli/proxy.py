@@ -8,8 +8,8 @@ import typer
 from routelake.cli import shapes
 from routelake.cli.arguments import LakeUrl, RunName
 from routelake.cli.terminal import note
+from routelake.errors import InputError, needs_extra
 from routelake.ingest.middleware import DEFAULT_TIMEOUT, RoutingMiddleware
-from routelake.lake.errors import InputError, needs_extra
 
 
 def proxy(

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from routelake import validation
 from routelake.cli.arguments import LakeUrl, RunName
 from routelake.cli.loading import DeviceOption, Dtype, DtypeOption, ModelName, load_model, load_tokenizer
 from routelake.cli.prompts import read_prompts
 from routelake.cli.terminal import console, visible
-from routelake.lake import checks
 from routelake.lake.lake import Lake
 
 
@@ -42,7 +42,7 @@ def record(
     """Sample rollouts from a transformers MoE, and record their routing."""
     # What can fail quickly fails before the model loads.
     loaded = read_prompts(prompts, prompt_column, encoding)
-    checks.text("--run", run)
+    validation.text("--run", run)
     opened = Lake(lake)
     opened.runs()
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from routelake.cli.prompts import Prompt, labels_with_few_values
 from routelake.cli.terminal import note, progress_bar
-from routelake.lake.errors import InputError, NotFoundError, needs_extra
+from routelake.errors import InputError, NotFoundError, needs_extra
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
-from routelake.lake.writer import Writer
+from routelake.lake.write.writer import Writer
 
 with needs_extra("transformers"):
     import torch

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from routelake.errors import InputError
 from routelake.ingest.runs import open_run
-from routelake.lake.errors import InputError
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from routelake.cli.answers import Format, answer, open_lake
 from routelake.cli.terminal import note, print_table
-from routelake.lake.errors import InputError, RouteLakeError
+from routelake.errors import InputError, RouteLakeError
 from routelake.query import reference
 
 _HISTORY_LINES = 2000

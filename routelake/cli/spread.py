@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from routelake.lake.upkeep.tasks import Spread, locally
+from routelake.lake.upkeep.task_runner import TaskRunner, locally
 
 RayAddress = Annotated[
     str | None, typer.Option("--ray", metavar="ADDRESS", help="Do the work on this Ray cluster: HOST:PORT, or auto.")
@@ -14,7 +14,7 @@ RayAddress = Annotated[
 
 
 @contextmanager
-def joined(address: str | None) -> Iterator[Spread]:
+def joined(address: str | None) -> Iterator[TaskRunner]:
     """Where tasks run: on the cluster at `address`, or in this process."""
     if address is None:
         yield locally

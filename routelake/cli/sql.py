@@ -8,7 +8,7 @@ import typer
 from routelake.cli.answers import Format, answer, check_output, open_lake
 from routelake.cli.arguments import LakeUrl
 from routelake.cli.shell import Shell
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 
 
 def sql(

@@ -3,7 +3,7 @@
 from routelake.cli.arguments import LakeUrl, OptionalRun, chosen_runs
 from routelake.cli.spread import RayAddress, joined
 from routelake.cli.terminal import visible
-from routelake.lake.errors import FormatError
+from routelake.errors import FormatError
 
 
 def verify(lake: LakeUrl, run: OptionalRun = None, ray: RayAddress = None) -> None:

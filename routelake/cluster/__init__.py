@@ -1,6 +1,6 @@
 """The heavy work on a Ray cluster. Call `ray.init` first; every node needs routelake and access to the lake."""
 
-from routelake.lake.errors import needs_extra
+from routelake.errors import needs_extra
 
 with needs_extra("ray"):
     from routelake.cluster.dataset import read_run

@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from routelake.cluster.parts import split_requests
 from routelake.cluster.tasks import on_ray
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
+from routelake.lake.catalog.snapshot import Snapshot
 from routelake.lake.run import Run
-from routelake.lake.snapshot import Snapshot
 from routelake.query.connection import connect_snapshots
 from routelake.query.scans import Scan, coactivation_scan, comparison_scan
 

@@ -11,7 +11,7 @@ import numpy as np
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from routelake.lake.errors import InputError, RouteLakeError
+from routelake.errors import InputError, RouteLakeError
 
 _RETRIES = 5  # after a worker or its node dies. Every task of ours may run twice.
 

@@ -27,7 +27,7 @@ from routelake.dashboard.live import LiveLake, LiveRun
 from routelake.dashboard.metrics import Gauges
 from routelake.dashboard.sandbox import Limits, Result, Sandbox
 from routelake.dashboard.vocabulary import Vocabulary, of_model
-from routelake.lake.errors import InputError, NotFoundError, RouteLakeError
+from routelake.errors import InputError, NotFoundError, RouteLakeError
 from routelake.lake.lake import Lake
 from routelake.query import results
 

@@ -11,7 +11,7 @@ from duckdb import DuckDBPyConnection
 
 from routelake.dashboard.live import LiveLake, LiveRun
 from routelake.dashboard.queries import Query
-from routelake.lake.errors import InputError, NotFoundError
+from routelake.errors import InputError, NotFoundError
 from routelake.query import results
 
 # An open page looks for commits more often than this, so a chart seldom waits for the store.

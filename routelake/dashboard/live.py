@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from duckdb import DuckDBPyConnection
 
-from routelake.lake.errors import NotFoundError
+from routelake.errors import NotFoundError
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
 from routelake.lake.threads import parallel_map

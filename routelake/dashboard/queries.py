@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
-from routelake.lake.errors import InputError, NotFoundError
+from routelake.errors import InputError, NotFoundError
 
 _TEXTS = {"run", "other", "request", "search", "phase", "label", "value", "by", "group"}
 _NUMBERS = {"first_step", "last_step", "step_a", "step_b", "layer", "expert", "ranks", "start", "stop"}

@@ -19,7 +19,7 @@ import duckdb
 import psutil
 
 from routelake.dashboard.live import LiveLake
-from routelake.lake.errors import InputError, RouteLakeError
+from routelake.errors import InputError, RouteLakeError
 from routelake.lake.lake import Lake
 from routelake.query import results
 from routelake.query.bridge import PROTOCOL

@@ -5,7 +5,7 @@ import socket
 import uvicorn
 from starlette.applications import Starlette
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 
 
 def listen(host: str, port: int) -> socket.socket:

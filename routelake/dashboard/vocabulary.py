@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 
 _FILE = "tokenizer.json"
 _MAX_SPLIT = 4  # a character has at most this many bytes, and so this many tokens

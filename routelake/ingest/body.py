@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from routelake.errors import InputError
 from routelake.ingest.choice import FIELD
-from routelake.lake.errors import InputError
 
 _NAME = f'"{FIELD}"'.encode()
 _TEXT_VALUE = re.compile(rb'\s*:\s*"')

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from routelake.lake import checks
-from routelake.lake.errors import InputError
-from routelake.lake.segment import UNKNOWN
-from routelake.lake.shape import whole_number
+from routelake import validation
+from routelake.errors import InputError
+from routelake.lake.format.segment import UNKNOWN
+from routelake.validation import whole_number
 
 FIELD = "routed_experts"
 STREAMED = "a streamed reply's routing cannot be stored: send the request with stream=false"
@@ -71,18 +71,18 @@ class Choice:
             ("prompt", self.prompt_ids, self.prompt_tokens),
             ("generated", self.output_ids, self.output_tokens),
         ):
-            ids = checks.array(f"the {name} token ids", given, "iu")
+            ids = validation.array(f"the {name} token ids", given, "iu")
             if ids.shape != (expected,):
                 raise InputError(f"the reply counts {expected} {name} tokens, but their ids are {list(ids.shape)}")
             parts.append(ids.astype(np.int64))
-        return checks.token_ids(np.concatenate(parts))
+        return validation.token_ids(np.concatenate(parts))
 
     def policy_version(self, start: int) -> str | NDArray[np.int64] | None:
         """The engine's text, or a number for each row where the weights changed on the way."""
         if self.versions is None or isinstance(self.versions, str):
             return self.versions
         spans = sequence("weight_versions", self.versions)
-        texts = [checks.label("a weight version", member(span, "version")) for span in spans]
+        texts = [validation.label("a weight version", member(span, "version")) for span in spans]
         if len(set(texts)) < 2 or not all(text.isascii() and text.isdigit() and len(text) < 19 for text in texts):
             return ",".join(dict.fromkeys(texts)) or None
         by_row = np.full(self.num_tokens, UNKNOWN, np.int64)

@@ -17,11 +17,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
+from routelake.errors import InputError, NotFoundError, StorageError
 from routelake.ingest import fastdeploy, pdtensor
-from routelake.lake.errors import InputError, NotFoundError, StorageError
+from routelake.lake.catalog.snapshot import Snapshot
 from routelake.lake.routing import Routing
 from routelake.lake.run import Run
-from routelake.lake.snapshot import Snapshot
 
 Layout = Literal["fused", "flat", "layers"]
 Advance = Callable[[int], None]  # is told of each number of requests done

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from routelake.errors import InputError
 from routelake.ingest import choice as fields
 from routelake.ingest.choice import FIELD, Choice, first_of, member
 from routelake.ingest.payload import decode_base64
-from routelake.lake.errors import InputError
 from routelake.lake.shape import ModelShape
 
 REMEDY = (

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from routelake.errors import InputError
 from routelake.ingest import pdtensor
 from routelake.ingest.fastdeploy import signed
-from routelake.lake.errors import InputError
 from routelake.lake.shape import ModelShape
 
 SUFFIX = ".pdtensor"

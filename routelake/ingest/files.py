@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from routelake import validation
+from routelake.errors import InputError
 from routelake.ingest import fastdeploy, fastdeploy_store
 from routelake.ingest.choice import Choice, first_of, member
 from routelake.ingest.fastdeploy import Rollout
@@ -15,10 +17,8 @@ from routelake.ingest.records import read_records
 from routelake.ingest.repeats import Repeats, Verdict
 from routelake.ingest.replies import ENGINES, prepare_all, read_choices, rollout_of, with_prompts
 from routelake.ingest.turn import Tags, Turn, prepare
-from routelake.lake import checks
-from routelake.lake.errors import InputError
 from routelake.lake.run import Run
-from routelake.lake.writer import Writer
+from routelake.lake.write.writer import Writer
 
 MAX_FAILURES = 1000  # that a report lists; it counts them all
 _COMPARE_BYTES = 16 << 20  # of records that wait for one read of what the run holds under their ids
@@ -240,9 +240,9 @@ def _from_json(run: Run, item: Item, options: Options, line: int, value: Mapping
         reply, prompts = first_of(member(inner, "body"), inner), value.get("prompt_token_ids")
         own = {each.name: _whole(value[each.name]) for each in fields(Tags) if value.get(each.name) is not None}
         if (request_id := first_of(own.get("request_id"), value.get("custom_id"))) is not None:
-            own["request_id"] = checks.label("request_id", request_id)
+            own["request_id"] = validation.label("request_id", request_id)
         if "labels" in own:
-            own["labels"] = {**(tags.labels or {}), **dict(checks.labels(own["labels"]))}
+            own["labels"] = {**(tags.labels or {}), **dict(validation.labels(own["labels"]))}
         tags = replace(tags, **own)
     choices = with_prompts(read_choices(reply, run.shape, options.engine), prompts)
     return _Record(item, line, prepare_all(run, choices, tags, options.id_prefix), tags.request_id is not None)

@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from routelake import validation
+from routelake.errors import InputError
 from routelake.ingest.turn import Tags
-from routelake.lake import checks
-from routelake.lake.errors import InputError
 
 PREFIX = b"x-routelake-"
 ERROR_HEADER = PREFIX + b"error"
@@ -45,17 +45,17 @@ def _text(name: str, value: str) -> str:
     """As it stands, or as a JSON string: many clients send only ASCII in a header."""
     if len(value) > 1 and value[0] == value[-1] == '"':
         value = _json(name, value)
-    return checks.text(name, value)
+    return validation.text(name, value)
 
 
 def _labels(name: str, value: str) -> dict[str, str]:
     """A JSON object, or name=value pairs with commas between them."""
     if value.startswith("{"):
-        return dict(checks.labels(_json(name, value)))
+        return dict(validation.labels(_json(name, value)))
     pairs = [pair.partition("=") for pair in value.split(",") if pair.strip()]
     if not all(equals for _, equals, _ in pairs):
         raise InputError(f"{name} must be a JSON object, or pairs as in domain=math,level=3, not {value!r}")
-    return dict(checks.labels({label.strip(): text.strip() for label, _, text in pairs}))
+    return dict(validation.labels({label.strip(): text.strip() for label, _, text in pairs}))
 
 
 def _json(name: str, value: str) -> Any:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from routelake.errors import InputError
 from routelake.ingest.fastdeploy_store import LAYER_FILE, SUFFIX
-from routelake.lake.errors import InputError
 
 _REPLY_FILE = re.compile(r".*\.(json|jsonl|ndjson)(\.gz)?", re.IGNORECASE | re.DOTALL)
 _URL = re.compile(r"[a-z][a-z0-9+]+:/")  # as a Path leaves it

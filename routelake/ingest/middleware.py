@@ -10,13 +10,13 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from contextlib import suppress
 from typing import Any
 
+from routelake import validation
+from routelake.errors import InputError, RouteLakeError
 from routelake.ingest.choice import STREAMED, member
 from routelake.ingest.headers import ERROR_HEADER, flag, integer, read_tags
 from routelake.ingest.runs import open_run
 from routelake.ingest.sink import Sink
 from routelake.ingest.turn import Tags
-from routelake.lake import checks
-from routelake.lake.errors import InputError, RouteLakeError
 from routelake.lake.run import Run
 from routelake.models.config import read_shape
 
@@ -122,13 +122,13 @@ class RoutingMiddleware:
 
         options = {
             "wait": setting("wait", flag, True),
-            "timeout": checks.seconds("timeout", setting("timeout", _number, DEFAULT_TIMEOUT)),
+            "timeout": validation.seconds("timeout", setting("timeout", _number, DEFAULT_TIMEOUT)),
             "only_last_turn": setting("only_last_turn", flag, False),
             "max_bytes": setting("max_bytes", integer, None),
         }
         if self._run:
             return Sink(self._run, **options)
-        lake, name, model = (setting(name, checks.text, None) for name in ("lake", "run", "model"))
+        lake, name, model = (setting(name, validation.text, None) for name in ("lake", "run", "model"))
         if not lake or not name:
             raise InputError("set ROUTELAKE_LAKE to a folder or URL, and ROUTELAKE_RUN to the run's name")
         if not model and isinstance(served_model, str):

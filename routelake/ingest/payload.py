@@ -9,7 +9,7 @@ import numpy as np
 import pybase64
 from numpy.typing import NDArray
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.lake.shape import ModelShape
 
 LIMIT_TOKENS = 1 << 20

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 
 _MAX_OPCODES = 256  # an array takes about 60
 _ALLOWED = {

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Iterable
 import httpx
 from starlette.requests import ClientDisconnect, Request
 
+from routelake.errors import InputError
 from routelake.ingest.headers import PREFIX
 from routelake.ingest.middleware import Receive, Scope, Send, is_generation, send_error
-from routelake.lake.errors import InputError
 
 logger = logging.getLogger("routelake")
 

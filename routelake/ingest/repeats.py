@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from routelake.errors import ConflictError
 from routelake.ingest.turn import Turn
-from routelake.lake import packing
-from routelake.lake.errors import ConflictError
+from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.format import packing
+from routelake.lake.format.segment import UNKNOWN, token_crc
 from routelake.lake.routing import Routing
-from routelake.lake.segment import UNKNOWN, token_crc
-from routelake.lake.snapshot import Snapshot
 
 
 class Verdict(Enum):

@@ -5,14 +5,14 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
+from routelake import validation
+from routelake.errors import InputError
 from routelake.ingest import fastdeploy, sglang, vllm
 from routelake.ingest.choice import STREAMED, Choice, first_of, is_sequence, member, no_routing, sequence
 from routelake.ingest.turn import Tags, Turn, prepare
-from routelake.lake import checks
-from routelake.lake.errors import InputError
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
-from routelake.lake.writer import Writer
+from routelake.lake.write.writer import Writer
 
 
 class Engine(Protocol):
@@ -104,13 +104,13 @@ def with_prompts(choices: list[Choice], prompts: Any) -> list[Choice]:
 
 def prepare_all(run: Run, choices: list[Choice], tags: Tags, prefix: str = "") -> list[Turn]:
     turns = []
-    own_id = None if tags.request_id is None else checks.text("request_id", tags.request_id)
+    own_id = None if tags.request_id is None else validation.text("request_id", tags.request_id)
     # In a list of replies the indexes start again, so under the caller's one id the choices are counted through.
     numbered = len(choices) == 1 or len({choice.index for choice in choices} - {None}) == len(choices)
     for number, choice in enumerate(choices):
         if own_id is None and choice.request_id is None:
             raise InputError("the reply has no id: give it a request_id")
-        base = prefix + (own_id or checks.text("the reply's id", choice.request_id))
+        base = prefix + (own_id or validation.text("the reply's id", choice.request_id))
         index = number if own_id and not numbered else choice.index
         turns.append(prepare(run, base if index is None else f"{base}#{index}", choice, tags))
     if len({turn.request_id for turn in turns}) < len(turns):

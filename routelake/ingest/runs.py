@@ -1,6 +1,6 @@
 """Opening the run that a command or a server stores into."""
 
-from routelake.lake.errors import NotFoundError
+from routelake.errors import NotFoundError
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape

@@ -7,10 +7,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from routelake.errors import InputError
 from routelake.ingest import choice as fields
 from routelake.ingest.choice import FIELD, Choice, count, first_of, member, sequence
 from routelake.ingest.payload import decode_base64, is_npy
-from routelake.lake.errors import InputError
 from routelake.lake.shape import ModelShape
 
 REMEDY = "start SGLang with --enable-return-routed-experts, and set return_routed_experts=true in the request"

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
+from routelake.errors import InputError, StorageError
 from routelake.ingest.body import Body
 from routelake.ingest.choice import Choice, first_of, member
 from routelake.ingest.payload import reply_limit
 from routelake.ingest.replies import earlier_turns, prepare_all, read_choices, with_prompts
 from routelake.ingest.turn import Tags
-from routelake.lake.errors import InputError, StorageError
 from routelake.lake.run import Run
 
 _DECODERS = 2  # more would only take turns on the GIL, at the event loop's expense

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from routelake import validation
+from routelake.errors import InputError
 from routelake.ingest.choice import Choice
 from routelake.ingest.payload import LIMIT_TOKENS
-from routelake.lake import checks
-from routelake.lake.errors import InputError
+from routelake.lake.format.segment import Segment, build_segment
 from routelake.lake.run import Run
-from routelake.lake.segment import Segment, build_segment
-from routelake.lake.writer import Writer
+from routelake.lake.write.writer import Writer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class Turn:
 
 def prepare(run: Run, request_id: Any, choice: Choice, tags: Tags, phases: bool = True) -> Turn:
     """Without `phases`, the source does not say where the prompt ends."""
-    request_id = checks.text("the request id", request_id)
+    request_id = validation.text("the request id", request_id)
     try:
         experts, shape = choice.experts, run.shape
         if choice.lacks_length:

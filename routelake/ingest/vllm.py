@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from routelake import validation
+from routelake.errors import InputError
 from routelake.ingest import choice as fields
 from routelake.ingest.choice import FIELD, Choice, count, first_of, member, sequence
 from routelake.ingest.payload import decode_base64, read_npy
-from routelake.lake import checks
-from routelake.lake.errors import InputError
 from routelake.lake.shape import ModelShape
 
 REMEDY = "start vLLM with --enable-return-routed-experts"
@@ -108,7 +108,7 @@ def _experts(choice: Any, shape: ModelShape) -> NDArray[Any] | None:
             return None
         raise fields.no_routing(REMEDY)
     if isinstance(payload, np.ndarray | list):
-        return np.atleast_1d(checks.array(FIELD, payload, "iu"))
+        return np.atleast_1d(validation.array(FIELD, payload, "iu"))
     return read_npy(decode_base64(payload, shape))
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Literal
 
-from routelake.lake import checks, keys
-from routelake.lake.errors import InputError, NotFoundError, StorageError
-from routelake.lake.manifest import Manifest
+from routelake import validation
+from routelake.errors import InputError, NotFoundError, StorageError
+from routelake.lake.format import keys
+from routelake.lake.format.manifest import Manifest
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
 from routelake.lake.store import open_store
@@ -75,7 +76,7 @@ class Lake:
         return Run(self._store, stored)
 
     def run(self, name: str) -> Run:
-        manifest = Manifest.read(self._store, keys.run_folder(checks.text("a run's name", name)))
+        manifest = Manifest.read(self._store, keys.run_folder(validation.text("a run's name", name)))
         if manifest is None or manifest.name != name:
             raise NotFoundError(f"there is no run {name!r} in {self.url}")
         return Run(self._store, manifest)
@@ -93,11 +94,11 @@ class Lake:
         """Remove the files that nothing has referred to for `grace` seconds, in one run or in all."""
         folders = self._run_folders()
         if run is not None:
-            folder = keys.run_folder(checks.text("a run's name", run))
+            folder = keys.run_folder(validation.text("a run's name", run))
             if folder not in folders:
                 raise NotFoundError(f"there is no run {run!r} in {self.url}")
             folders = [folder]
-        return collect(self._store, folders, checks.seconds("grace", grace), dry_run)
+        return collect(self._store, folders, validation.seconds("grace", grace), dry_run)
 
     def _run_folders(self) -> list[str]:
         return self._store.list_names(keys.RUNS, "run=")

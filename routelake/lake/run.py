@@ -6,23 +6,25 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from routelake.lake import checks, spool
-from routelake.lake.catalog import Catalog
-from routelake.lake.commit import Kind, of_kind
-from routelake.lake.errors import IncompleteError, InputError
-from routelake.lake.fetch import Fetcher
-from routelake.lake.manifest import Manifest
-from routelake.lake.outbox import Limits, Outbox
-from routelake.lake.publisher import Publisher
+from routelake import validation
+from routelake.errors import IncompleteError, InputError
+from routelake.lake.catalog.commit_log import Catalog
+from routelake.lake.catalog.snapshot import Positions, Snapshot
+from routelake.lake.format.commit import Kind, of_kind
+from routelake.lake.format.manifest import Manifest
+from routelake.lake.read.ranged_fetch import Fetcher
 from routelake.lake.routing import Routing
-from routelake.lake.shape import ModelShape, whole_number
-from routelake.lake.snapshot import Positions, Snapshot
+from routelake.lake.shape import ModelShape
 from routelake.lake.store import Store
 from routelake.lake.upkeep.compact import CompactReport, compact
 from routelake.lake.upkeep.delete import delete_requests
-from routelake.lake.upkeep.tasks import Spread, locally
+from routelake.lake.upkeep.task_runner import TaskRunner, locally
 from routelake.lake.upkeep.verify import VerifyReport, verify
-from routelake.lake.writer import Writer
+from routelake.lake.write import spool
+from routelake.lake.write.batch_queue import BatchQueue, Limits
+from routelake.lake.write.committer import Committer
+from routelake.lake.write.writer import Writer
+from routelake.validation import whole_number
 
 Result = TypeVar("Result")
 
@@ -81,26 +83,29 @@ class Run:
         It commits a batch at `batch_bytes` or after `batch_age` seconds. It holds up to `max_bytes` in memory, and up
         to `spool_bytes` on the disk while the store is down or slow. Beyond that `append` waits, or drops the routing.
         """
-        source = None if source is None else checks.text("source", source)
+        source = None if source is None else validation.text("source", source)
         if when_full not in ("wait", "drop"):
             raise InputError(f"when_full must be 'wait' or 'drop', not {when_full!r}")
         limits = Limits(
             whole_number("batch_bytes", batch_bytes, 1),
-            checks.seconds("batch_age", batch_age),
+            validation.seconds("batch_age", batch_age),
             whole_number("max_bytes", max_bytes, 1),
             whole_number("spool_bytes", spool_bytes),
         )
         folder = spool.default_folder() if spool_folder is None else Path(spool_folder)
         where = self._store, self._manifest
         return Writer(
-            self, Outbox(self.name, Publisher(*where), spool.Spool(folder, *where), limits), source, when_full == "drop"
+            self,
+            BatchQueue(self.name, Committer(*where), spool.Spool(folder, *where), limits),
+            source,
+            when_full == "drop",
         )
 
     def get(
         self, request_id: str, layers: Iterable[int] | None = None, positions: slice | None = None, timeout: float = 0
     ) -> Routing:
         """One request as of now. With a `timeout`, wait up to that many seconds until it is complete."""
-        return self.get_many([checks.text("request_id", request_id)], layers, positions, timeout)[0]
+        return self.get_many([validation.text("request_id", request_id)], layers, positions, timeout)[0]
 
     def get_many(
         self,
@@ -110,8 +115,8 @@ class Run:
         timeout: float = 0,
     ) -> list[Routing]:
         """Like `get`, in the order asked, from one snapshot. `positions` may be a list with a slice for each."""
-        ids = checks.texts("request_ids", request_ids)
-        timeout = checks.seconds("timeout", timeout)
+        ids = validation.texts("request_ids", request_ids)
+        timeout = validation.seconds("timeout", timeout)
         snapshot = self._await_complete(ids, timeout) if timeout else self._snapshot()
         return snapshot.get_many(ids, layers, positions)
 
@@ -130,7 +135,7 @@ class Run:
 
     def finish(self) -> None:
         """Mark the run as finished, for those who follow it. Flush or close its writers first."""
-        Publisher(self._store, self._manifest).commit_alone([{"kind": Kind.FINISH}])
+        Committer(self._store, self._manifest).commit_alone([{"kind": Kind.FINISH}])
 
     def delete(
         self,
@@ -141,7 +146,7 @@ class Run:
         dry_run: bool = False,
     ) -> int:
         """Hide the requests that meet all the given conditions, and return how many there were."""
-        ids = None if request_ids is None else checks.texts("request_ids", request_ids)
+        ids = None if request_ids is None else validation.texts("request_ids", request_ids)
         return self._read(lambda snapshot: delete_requests(snapshot, ids, prefix, steps, dry_run))
 
     def compact(self, *, keep_steps: int | None = None, dry_run: bool = False) -> CompactReport:
@@ -155,12 +160,12 @@ class Run:
         """Read every live file, and check its checksums and the rollups."""
         return self._verify(locally)
 
-    def _compact(self, keep_steps: int | None, dry_run: bool, spread: Spread) -> CompactReport:
+    def _compact(self, keep_steps: int | None, dry_run: bool, run_tasks: TaskRunner) -> CompactReport:
         keep_steps = None if keep_steps is None else whole_number("keep_steps", keep_steps)
-        return compact(self._snapshot, keep_steps, dry_run, spread)
+        return compact(self._snapshot, keep_steps, dry_run, run_tasks)
 
-    def _verify(self, spread: Spread) -> VerifyReport:
-        return verify(lambda: Run(self._store, self._manifest)._snapshot(), spread)
+    def _verify(self, run_tasks: TaskRunner) -> VerifyReport:
+        return verify(lambda: Run(self._store, self._manifest)._snapshot(), run_tasks)
 
     def _snapshot(self) -> Snapshot:
         return Snapshot(self._store, self._manifest, self._fetcher, self._catalog.refresh())

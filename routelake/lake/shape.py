@@ -1,29 +1,15 @@
 """The dimensions of a model's routing."""
 
-import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
+from routelake.validation import whole_number
 
 MAX_EXPERTS = 2**15  # so that every id fits the signed 16-bit tensors that trainers use
-
-
-def whole_number(name: str, value: Any, low: int = 0, high: int = 2**63 - 1) -> int:
-    """Return `value` as an int within [low, high], or say what is wrong with it."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or isinstance(value, bool):
-        raise InputError(f"{name} must be an integer, not {value!r}")
-    if not low <= number <= high:
-        bound = f"at least {low}" if number < low else f"at most {high}"
-        raise InputError(f"{name} must be {bound}, not {number}")
-    return number
 
 
 @dataclass(frozen=True, init=False)

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from routelake.lake.errors import InputError, needs_extra
-from routelake.lake.shape import ModelShape, whole_number
+from routelake.errors import InputError, needs_extra
+from routelake.lake.shape import ModelShape
+from routelake.validation import whole_number
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _TOP_KS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")

@@ -12,9 +12,9 @@ from typing import Any
 
 import fsspec
 
-from routelake.lake.errors import FormatError
+from routelake.errors import FormatError
+from routelake.lake.format.token_file import TokenFile
 from routelake.lake.store import Store
-from routelake.lake.token_file import TokenFile
 
 PROTOCOL = "routelake"
 _NEVER_MODIFIED = datetime(2000, 1, 1, tzinfo=UTC)

@@ -7,14 +7,14 @@ from importlib.resources import files
 from string import Template
 from typing import TYPE_CHECKING, Any
 
-from routelake.lake import packing, parquet, rollup, token_file
-from routelake.lake.catalog import CatalogState
-from routelake.lake.fetch import Fetcher
+from routelake.lake.catalog.commit_log import CatalogState
+from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.format import packing, parquet, rollup, token_file
+from routelake.lake.format.manifest import Manifest
 from routelake.lake.lake import Lake
-from routelake.lake.manifest import Manifest
+from routelake.lake.read.ranged_fetch import Fetcher
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
-from routelake.lake.snapshot import Snapshot
 from routelake.lake.store import open_store
 from routelake.lake.store.files import FolderStore
 from routelake.lake.threads import parallel_map

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from routelake.lake.errors import InputError, NotFoundError, RouteLakeError
-from routelake.lake.shape import ModelShape, whole_number
-from routelake.lake.snapshot import Snapshot
+from routelake.errors import InputError, NotFoundError, RouteLakeError
+from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.shape import ModelShape
 from routelake.query.tables import RunTables
+from routelake.validation import whole_number
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

@@ -7,8 +7,8 @@ from importlib.resources import files
 import numpy as np
 from numpy.typing import NDArray
 
-from routelake.lake.errors import NotFoundError
-from routelake.lake.snapshot import Snapshot
+from routelake.errors import NotFoundError
+from routelake.lake.catalog.snapshot import Snapshot
 from routelake.query.connection import connect_snapshots
 
 

@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.query.bridge import PROTOCOL
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.query import results
 from routelake.query.connection import _SCAN_FILTERS
 

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from routelake.lake.fetch import files_of
-from routelake.lake.merge import column
-from routelake.lake.recount import LiveRollups
-from routelake.lake.snapshot import Snapshot
+from routelake.lake.catalog.merge import column
+from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.read.live_rollups import LiveRollups
+from routelake.lake.read.ranged_fetch import files_of
 from routelake.query.bridge import Listing, Source, in_memory, in_store
 
 CATALOG_TABLES = ("requests", "segments", "spans", "gaps", "rollups")

@@ -1,6 +1,6 @@
 """Train from the lake: datasets, batches, trainers' layouts, and routing replay."""
 
-from routelake.lake.errors import needs_extra
+from routelake.errors import needs_extra
 
 with needs_extra("torch"):
     from routelake.train.batch import Batch

@@ -9,9 +9,9 @@ from typing import Literal
 
 import pyarrow as pa
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
+from routelake.lake.catalog.snapshot import Snapshot
 from routelake.lake.run import Run
-from routelake.lake.snapshot import Snapshot
 from routelake.train.reading import Member
 from routelake.train.selection import Selection, conflicts_among
 

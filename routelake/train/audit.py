@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from routelake.lake.errors import InputError
-from routelake.lake.segment import runs_of
-from routelake.lake.writer import Writer
+from routelake.errors import InputError
+from routelake.lake.format.segment import runs_of
+from routelake.lake.write.writer import Writer
 from routelake.train.batch import NO_TARGET, Batch
 from routelake.train.replaying import replay
 from routelake.train.report import ReplayReport, compare

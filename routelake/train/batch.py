@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.lake.shape import ModelShape
 
 NO_TARGET = -100  # what torch's cross entropy ignores

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.lake.routing import Routing, filler
-from routelake.lake.shape import ModelShape, whole_number
+from routelake.lake.shape import ModelShape
 from routelake.train.batch import NO_TARGET, Batch
+from routelake.validation import whole_number
 
 Layout = Literal["right", "left", "packed"]
 

@@ -17,15 +17,15 @@ import torch.distributed as distributed
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
-from routelake.lake import checks
-from routelake.lake.errors import IncompleteError, InputError, NotFoundError
+from routelake import validation
+from routelake.errors import IncompleteError, InputError, NotFoundError
+from routelake.lake.catalog.snapshot import Snapshot
 from routelake.lake.run import Run
-from routelake.lake.shape import whole_number
-from routelake.lake.snapshot import Snapshot
 from routelake.train.collation import Collator
 from routelake.train.reading import BatchReader, Item, Member
 from routelake.train.schedule import Ranks, Schedule, Units
 from routelake.train.selection import Selection
+from routelake.validation import whole_number
 
 PADDED_RIGHT = Collator()
 
@@ -68,7 +68,7 @@ class RoutingDataset(IterableDataset[Any]):
         ranks, selection = Ranks.of(rank, world_size), Selection.of(steps, labels, where)
         self._snapshot = check_run(run)._snapshot()
         self._reader = BatchReader.of(self._snapshot, layers, positions, collator)
-        ids = None if request_ids is None else checks.texts("request_ids", request_ids)
+        ids = None if request_ids is None else validation.texts("request_ids", request_ids)
         chosen = _choose(self._snapshot, selection, ids)
         if ranks.collective and (agreed := _first_ranks_choice(chosen, ranks)) is not None:
             self._snapshot = run._snapshot()

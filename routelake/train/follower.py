@@ -8,16 +8,16 @@ import torch
 import torch.distributed as distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
-from routelake.lake import checks
-from routelake.lake.errors import InputError
+from routelake import validation
+from routelake.errors import InputError
 from routelake.lake.run import Run
-from routelake.lake.shape import whole_number
 from routelake.train.arrivals import Arrivals, Round, Wanted
 from routelake.train.collation import Collator
 from routelake.train.dataset import PADDED_RIGHT, check_run
 from routelake.train.reading import BatchReader, Item
 from routelake.train.schedule import Ranks
 from routelake.train.selection import Selection
+from routelake.validation import whole_number
 
 _FIRST_POLL, _MAX_POLL = 0.01, 0.25  # seconds
 
@@ -53,10 +53,10 @@ class Follower(IterableDataset[Any]):
         self._batch_size = whole_number("batch_size", batch_size, 1)
         self._wanted = Wanted(
             Selection.of(steps, labels, where),
-            frozenset(checks.texts("annotations", annotations)),
+            frozenset(validation.texts("annotations", annotations)),
             None if group_size is None else whole_number("group_size", group_size, 1),
             (0, 1) if self._ranks.collective else (self._ranks.rank, self._ranks.size),
-            float("inf") if timeout is None else checks.seconds("timeout", timeout),
+            float("inf") if timeout is None else validation.seconds("timeout", timeout),
         )
         snapshot = run._snapshot()
         self._reader = BatchReader.of(snapshot, layers, positions, collator)

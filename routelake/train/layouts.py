@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.lake.routing import Routing
-from routelake.lake.shape import whole_number
 from routelake.train.collation import check_routings
+from routelake.validation import whole_number
 
 
 def to_verl(

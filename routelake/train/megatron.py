@@ -13,7 +13,7 @@ from typing import Any, SupportsIndex
 import torch
 from torch import nn
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.train.batch import Batch, check_batch
 from routelake.train.collation import check_rank
 from routelake.train.layouts import gap_error

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
+from routelake.lake.catalog.snapshot import Snapshot, check_positions
 from routelake.lake.routing import Routing
-from routelake.lake.snapshot import Snapshot, check_positions
 from routelake.train.batch import Batch
 from routelake.train.collation import Collator, Plan
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.lake.shape import ModelShape
 from routelake.train.batch import Batch, check_batch
 from routelake.train.patches import Override, checkpoint_signs, in_backward, never_compiled

@@ -11,8 +11,8 @@ import numpy as np
 import torch.distributed as distributed
 from numpy.typing import NDArray
 
-from routelake.lake.errors import InputError
-from routelake.lake.shape import whole_number
+from routelake.errors import InputError
+from routelake.validation import whole_number
 
 Units = NDArray[np.int64]
 

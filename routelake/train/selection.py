@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from routelake.lake import checks
-from routelake.lake.errors import InputError
-from routelake.lake.merge import Merged
-from routelake.lake.shape import whole_number
-from routelake.lake.snapshot import Snapshot
+from routelake import validation
+from routelake.errors import InputError
+from routelake.lake.catalog.merge import Merged
+from routelake.lake.catalog.snapshot import Snapshot
+from routelake.validation import whole_number
 
 _ORDER = ("step", "commit_time", "writer", "sequence", "group_id", "request_id")
 _COMPARED_AT_ONCE = 1024  # requests whose turns' token ids are in memory together
@@ -32,10 +32,12 @@ class Selection:
         if not isinstance(labels, Mapping | None):
             raise InputError(f"labels must map a name to a value or to a list of values, not {labels!r}")
         wanted = {
-            checks.text("a label's name", name): tuple(checks.label(f"label {name!r}", one) for one in _each(values))
+            validation.text("a label's name", name): tuple(
+                validation.label(f"label {name!r}", one) for one in _each(values)
+            )
             for name, values in (labels or {}).items()
         }
-        return cls(steps, wanted, None if where is None else checks.text("where", where))
+        return cls(steps, wanted, None if where is None else validation.text("where", where))
 
     def apply(self, snapshot: Snapshot, merged: Merged, requests: pa.Table) -> pa.Table:
         """The complete ones among `requests` that match: by step, then by commit, group and id.

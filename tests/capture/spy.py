@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from routelake.lake.packing import unpack
+from routelake.lake.format.packing import unpack
 
 
 class SpyWriter:

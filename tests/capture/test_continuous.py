@@ -13,7 +13,7 @@ from transformers.generation.continuous_batching.cache import PagedAttentionCach
 from transformers.generation.continuous_batching.offloading_manager import OffloadingManager
 
 from routelake.capture import model_shape, record_continuous
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from tests.capture.engine_witness import Witness
 from tests.kernels.common import DEVICE, needs_gpu
 from tests.tiny_models import tiny_model

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig, DynamicCache, StoppingCriteria
 
 from routelake.capture import model_shape, ranks_slots, record_generate
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.lake.shape import ModelShape
 from tests.capture.hooks import router_outputs, stacked
 from tests.kernels.common import DEVICE

@@ -8,7 +8,7 @@ import torch
 
 from routelake import ModelShape, kernels
 from routelake.capture import Request, staging
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from tests.capture.driver import PAGE_SIZE
 from tests.kernels.common import DEVICE, needs_gpu
 

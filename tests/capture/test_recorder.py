@@ -10,7 +10,7 @@ import torch
 import routelake
 from routelake import ModelShape
 from routelake.capture import Counters, Recorder, Request, handoff, worker
-from routelake.lake.errors import InputError, StorageError
+from routelake.errors import InputError, StorageError
 from tests.kernels.common import DEVICE
 
 TOKENS = list(range(100, 109))  # eight rows, in two blocks

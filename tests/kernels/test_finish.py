@@ -3,7 +3,7 @@ import pytest
 
 from routelake.kernels.finish import SPAN_FIELDS
 from routelake.kernels.layout import BAD_WORD, RECORD, Layout, new_control
-from routelake.lake.packing import pack
+from routelake.lake.format.packing import pack
 from routelake.lake.shape import ModelShape
 from tests.kernels.common import DEVICE, SHAPES, both, on_device, random_ids
 

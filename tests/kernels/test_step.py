@@ -4,7 +4,7 @@ import torch
 
 from routelake.kernels.layout import BAD_WORD, IGNORE, SUSPEND, Layout, new_control
 from routelake.kernels.step import StepTokens
-from routelake.lake.packing import pack
+from routelake.lake.format.packing import pack
 from routelake.lake.shape import ModelShape
 from tests.kernels.common import DEVICE, SHAPES, both, on_device, random_ids
 

@@ -10,7 +10,7 @@ import pytest
 
 import routelake
 from routelake import FormatError, RouteLakeError
-from routelake.lake.rollup import Rollup
+from routelake.lake.format.rollup import Rollup
 from tests.lake.common import SHAPE, files_in, flip, put, rows, tokens
 
 

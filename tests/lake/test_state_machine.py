@@ -14,8 +14,8 @@ import fsspec
 import pytest
 
 import routelake
-from routelake.lake.publisher import Batch, Publisher
-from routelake.lake.upkeep import fold, rewrite
+from routelake.lake.upkeep import compact_catalog, compact_tokens
+from routelake.lake.write.committer import Batch, Committer
 from tests.lake import oracle
 from tests.lake.common import rows, watched
 
@@ -84,9 +84,9 @@ class History:
     def stall(self):
         """A writer stores its data files, and stops before its commit: perhaps for ever."""
         request_id, segment = self.segment()
-        batch, publisher = Batch(), Publisher(self.run._store, self.run._manifest)
+        batch, publisher = Batch(), Committer(self.run._store, self.run._manifest)
         with self.run.writer() as writer:
-            writer._outbox.add = lambda entry, *_, **__: batch.segments.append(entry) or True
+            writer._queue.add = lambda entry, *_, **__: batch.segments.append(entry) or True
             segment.append_to(writer, request_id, SHAPE)
         self.stalled.append((publisher, publisher.prepare(batch), request_id, segment))
 
@@ -179,8 +179,8 @@ WEIGHTS = {
 @pytest.mark.parametrize("seed", range(int(os.environ.get("ROUTELAKE_HISTORIES", 8))))
 def test_get_routing_and_expert_load_equal_the_oracle_through_any_history(seed, monkeypatch):
     if seed % 2:  # so that some files count as large
-        monkeypatch.setattr(rewrite, "FILE_BYTES", 1000)
-        monkeypatch.setattr(fold, "ROLLUP_COUNTS", 100)
+        monkeypatch.setattr(compact_tokens, "FILE_BYTES", 1000)
+        monkeypatch.setattr(compact_catalog, "ROLLUP_COUNTS", 100)
     history = History(seed)
     for operation in history.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=40):
         operation(history)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.lake.shape import ModelShape
 from routelake.models.moe import model_shape, moe_layers, ranks_slots
 from tests.tiny_models import FAMILIES, FIRST_LAYER_DENSE, tiny_model

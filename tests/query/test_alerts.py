@@ -73,7 +73,7 @@ def test_load_without_steps_is_judged_by_the_hour(tmp_path, monkeypatch):
             def now(cls, tz=None):
                 return datetime(2030, 1, 1, tzinfo=UTC) + timedelta(hours=step)
 
-        monkeypatch.setattr("routelake.lake.segment.datetime", Clock)
+        monkeypatch.setattr("routelake.lake.format.segment.datetime", Clock)
 
     found = alerts(tmp_path, lambda step, experts: step == 3 and silence(experts, 9, 20), 4, False, set_clock)
     assert [row[:4] for row in found] == [("dead_expert", None, 9, 20)]

@@ -2,7 +2,7 @@
 
 import os
 
-from routelake.lake.errors import InputError
+from routelake.errors import InputError
 from routelake.lake.store.base import MissingObjectError, Store, StoredObject
 from routelake.lake.store.files import FolderStore, FsspecStore
 from routelake.lake.store.s3 import S3Store

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from routelake.lake.errors import StorageError
+from routelake.errors import StorageError
 
 
 class MissingObjectError(StorageError):

@@ -11,7 +11,7 @@ from typing import Any
 
 import fsspec
 
-from routelake.lake.errors import InputError, StorageError
+from routelake.errors import InputError, StorageError
 from routelake.lake.store.base import MissingObjectError, Store, StoredObject
 
 # fsspec shares one instance of a file system, and the synchronous ones (memory, FTP) are not safe in threads.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from routelake.lake.errors import InputError, StorageError
+from routelake.errors import InputError, StorageError
 from routelake.lake.store.base import MissingObjectError, Store, StoredObject
 
 if TYPE_CHECKING:

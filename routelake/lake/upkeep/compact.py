@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from routelake.lake import checkpoint, commit
-from routelake.lake.checkpoint import Head
-from routelake.lake.commit import Kind, among, of_kind
-from routelake.lake.errors import FormatError
-from routelake.lake.merge import column
-from routelake.lake.snapshot import Snapshot
+from routelake.errors import FormatError
+from routelake.lake.catalog.merge import column
+from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.format import checkpoint, commit
+from routelake.lake.format.checkpoint import Head
+from routelake.lake.format.commit import Kind, among, of_kind
 from routelake.lake.store import MissingObjectError
-from routelake.lake.upkeep import fold, rewrite
-from routelake.lake.upkeep.tasks import Spread
+from routelake.lake.upkeep import compact_catalog, compact_tokens
+from routelake.lake.upkeep.task_runner import TaskRunner
 
 _REQUESTS_AT_ONCE = 2048
 
@@ -27,7 +27,9 @@ class CompactReport:
     expired_requests: int
 
 
-def compact(look: Callable[[], Snapshot], keep_steps: int | None, dry_run: bool, spread: Spread) -> CompactReport:
+def compact(
+    look: Callable[[], Snapshot], keep_steps: int | None, dry_run: bool, run_tasks: TaskRunner
+) -> CompactReport:
     """`look` gives the run's newest snapshot. Whoever loses the race for a checkpoint starts again."""
     while True:
         earlier, snapshot = look(), look()
@@ -38,7 +40,7 @@ def compact(look: Callable[[], Snapshot], keep_steps: int | None, dry_run: bool,
         if in_flux is None:
             continue
         try:
-            report, head = _attempt(snapshot, in_flux, keep_steps, dry_run, spread)
+            report, head = _attempt(snapshot, in_flux, keep_steps, dry_run, run_tasks)
         except (FormatError, MissingObjectError):
             if look().state.checkpoint_number == number:
                 raise
@@ -53,7 +55,7 @@ def compact(look: Callable[[], Snapshot], keep_steps: int | None, dry_run: bool,
 
 
 def _attempt(
-    snapshot: Snapshot, in_flux: set[str], keep_steps: int | None, dry_run: bool, spread: Spread
+    snapshot: Snapshot, in_flux: set[str], keep_steps: int | None, dry_run: bool, run_tasks: TaskRunner
 ) -> tuple[CompactReport, Head | None]:
     state, manifest = snapshot.state, snapshot.manifest
     live, deleted = state.everything
@@ -61,13 +63,13 @@ def _attempt(
     spared = _spared(snapshot, in_flux) - expired
 
     everything = of_kind(live, Kind.SEGMENT)
-    folded, stale = fold.fold(snapshot.merged_unsettled, spared)
+    folded, stale = compact_catalog.fold(snapshot.merged_unsettled, spared)
     settled = everything.filter(~among(everything, "request_id", folded["request_id"].combine_chunks()))
     segments = pa.concat_tables([settled, folded]).combine_chunks()
     is_expired = among(segments, "request_id", expired)
     gone, segments = segments.filter(is_expired), segments.filter(~is_expired)
     stale |= set(gone["file"].unique().to_pylist()) | set(deleted["file"].unique().to_pylist())
-    joins = rewrite.plan_joins(segments, stale, manifest.shape)
+    joins = compact_tokens.plan_joins(segments, stale, manifest.shape)
 
     report = CompactReport(
         commits=len(state.commits),
@@ -80,8 +82,8 @@ def _attempt(
         return report, None
 
     number = state.checkpoint_number + 1
-    rollups, moves = fold.merge_rollups(snapshot, spared, gone["rollup_file"].unique().to_pylist(), number)
-    segments = rewrite.rewrite(snapshot, segments, joins, number, spread)
+    rollups, moves = compact_catalog.merge_rollups(snapshot, spared, gone["rollup_file"].unique().to_pylist(), number)
+    segments = compact_tokens.rewrite(snapshot, segments, joins, number, run_tasks)
     old = segments["rollup_file"].combine_chunks().dictionary_encode()
     new = pa.array([moves.get(key) for key in old.dictionary.to_pylist()], pa.string())
     segments = commit.with_column(segments, "rollup_file", new.take(old.indices))
@@ -104,7 +106,7 @@ def _older_than(snapshot: Snapshot, keep_steps: int) -> set[str]:
 def _spared(snapshot: Snapshot, in_flux: set[str]) -> set[str]:
     """The requests whose overlaps stay: a conflict's segments must remain readable one by one."""
     merged = snapshot.merged_unsettled
-    hidden, rephased = fold.changed_spans(merged)
+    hidden, rephased = compact_catalog.changed_spans(merged)
     changed = merged.segments["request_id"].take(merged.spans.segment[hidden | rephased]).unique().to_pylist()
     spared = in_flux.intersection(changed)
     for first in range(0, len(changed), _REQUESTS_AT_ONCE):

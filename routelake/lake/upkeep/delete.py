@@ -5,14 +5,15 @@ from collections.abc import Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from routelake.lake import checks, commit
-from routelake.lake.commit import Kind, among, of_kind
-from routelake.lake.errors import InputError
-from routelake.lake.manifest import Manifest
-from routelake.lake.merge import column
-from routelake.lake.publisher import Publisher
-from routelake.lake.snapshot import Snapshot
+from routelake import validation
+from routelake.errors import InputError
+from routelake.lake.catalog.merge import column
+from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.format import commit
+from routelake.lake.format.commit import Kind, among, of_kind
+from routelake.lake.format.manifest import Manifest
 from routelake.lake.store import Store
+from routelake.lake.write.committer import Committer
 
 
 def delete_requests(
@@ -24,10 +25,10 @@ def delete_requests(
     if request_ids is None:
         entries = snapshot.state.everything.live
     else:
-        entries = snapshot.state.entries_of(checks.texts("request_ids", request_ids))
+        entries = snapshot.state.entries_of(validation.texts("request_ids", request_ids))
     entries = pa.concat_tables(of_kind(entries, kind) for kind in (Kind.SEGMENT, Kind.ANNOTATION))
     if prefix is not None:
-        entries = entries.filter(pc.starts_with(entries["request_id"], checks.text("prefix", prefix)))
+        entries = entries.filter(pc.starts_with(entries["request_id"], validation.text("prefix", prefix)))
     if steps is not None:
         if not isinstance(steps, range) or steps.step != 1:
             raise InputError(f"steps must be a range without a step of its own, such as range(10, 20), not {steps!r}")
@@ -39,7 +40,7 @@ def delete_requests(
             ["request_id", *commit.TARGET_COLUMNS]
         )
         deletes = targets.append_column("kind", pa.repeat(Kind.DELETE.value, len(targets))).to_pylist()
-        Publisher(snapshot.store, snapshot.manifest).commit_alone(deletes)
+        Committer(snapshot.store, snapshot.manifest).commit_alone(deletes)
     return len(of_kind(entries, Kind.SEGMENT)["request_id"].unique())
 
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from routelake.lake import commit, keys
-from routelake.lake.catalog import Catalog
-from routelake.lake.checkpoint import Checkpoint, Cursor
-from routelake.lake.commit import Kind
-from routelake.lake.keys import RunKeys
-from routelake.lake.manifest import Manifest
+from routelake.lake.catalog.commit_log import Catalog
+from routelake.lake.format import commit, keys
+from routelake.lake.format.checkpoint import Checkpoint, Cursor
+from routelake.lake.format.commit import Kind
+from routelake.lake.format.keys import RunKeys
+from routelake.lake.format.manifest import Manifest
 from routelake.lake.store import MissingObjectError, Store, StoredObject
 from routelake.lake.store.files import is_temporary
 from routelake.lake.threads import parallel_map

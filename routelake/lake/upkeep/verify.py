@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from routelake.lake import checks, packing, token_file
-from routelake.lake.commit import Kind, of_kind
-from routelake.lake.errors import FormatError, InputError
-from routelake.lake.fetch import Fetcher, files_of
-from routelake.lake.manifest import Manifest
-from routelake.lake.merge import column, covered, merge
-from routelake.lake.recount import describe, rows_by, stretch_of
-from routelake.lake.rollup import Cell, Rollup
-from routelake.lake.snapshot import Snapshot
+from routelake.errors import FormatError, InputError
+from routelake.lake.catalog.merge import column, covered, merge
+from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.format import packing, token_file
+from routelake.lake.format.commit import Kind, of_kind
+from routelake.lake.format.expert_ids import checked_experts
+from routelake.lake.format.manifest import Manifest
+from routelake.lake.format.rollup import Cell, Rollup
+from routelake.lake.read.live_rollups import describe, rows_by, stretch_of
+from routelake.lake.read.ranged_fetch import Fetcher, files_of
 from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.threads import parallel_map
-from routelake.lake.upkeep.rewrite import routed_rows, rows_by_file
-from routelake.lake.upkeep.tasks import Spread
+from routelake.lake.upkeep.compact_tokens import routed_rows, rows_by_file
+from routelake.lake.upkeep.task_runner import TaskRunner
 
 _DAMAGE = (FormatError, MissingObjectError)
 _Counts = dict[str, dict[Cell, Any]]  # by rollup file
@@ -43,7 +44,7 @@ class VerifyReport:
         return not self.problems
 
 
-def verify(look: Callable[[], Snapshot], spread: Spread) -> VerifyReport:
+def verify(look: Callable[[], Snapshot], run_tasks: TaskRunner) -> VerifyReport:
     """`look` gives a snapshot that has been read anew from the store."""
     while True:
         try:
@@ -51,14 +52,14 @@ def verify(look: Callable[[], Snapshot], spread: Spread) -> VerifyReport:
         except _DAMAGE as error:
             return VerifyReport(files=0, problems=(Problem(message=str(error)),))
         try:
-            report = _check(snapshot, spread)
+            report = _check(snapshot, run_tasks)
         except _DAMAGE as error:
             report = VerifyReport(files=0, problems=(Problem(message=str(error)),))
         if report.ok or look().state.checkpoint_number == snapshot.state.checkpoint_number:
             return report  # otherwise gc may have removed files under us
 
 
-def _check(snapshot: Snapshot, spread: Spread) -> VerifyReport:
+def _check(snapshot: Snapshot, run_tasks: TaskRunner) -> VerifyReport:
     store, manifest, state = snapshot.store, snapshot.manifest, snapshot.state
     # Stored rollups still count the segments that were deleted since the checkpoint.
     segments = pa.concat_tables(of_kind(entries, Kind.SEGMENT) for entries in state.everything).combine_chunks()
@@ -67,7 +68,7 @@ def _check(snapshot: Snapshot, spread: Spread) -> VerifyReport:
     problems = []
     checkpointed = state.checkpoint.head.rollups if state.checkpoint else []
     incomplete = {file.key for file in checkpointed if file.expired}  # they may count more than we can see
-    for job, result in zip(jobs, spread(partial(_check_tokens, store, manifest), jobs), strict=True):
+    for job, result in zip(jobs, run_tasks(partial(_check_tokens, store, manifest), jobs), strict=True):
         if isinstance(result, Problem):
             problems.append(result)
             incomplete.update(job["rollup_file"].drop_null().to_pylist())
@@ -105,7 +106,7 @@ def _check_tokens(store: Store, manifest: Manifest, segments: pa.Table) -> _Coun
         ):
             raise FormatError(f"{location} is damaged: its rows are not those that the catalog lists")
         try:
-            checks.experts(packing.unpack(tokens.words[:, tokens.valid], shape), shape, 0)
+            checked_experts(packing.unpack(tokens.words[:, tokens.valid], shape), shape, 0)
         except InputError as error:
             raise FormatError(f"{location} is damaged: it holds impossible expert ids") from error
     except _DAMAGE as error:

@@ -1,0 +1,1 @@
+"""Which commits exist, and which segment answers for each position of a request."""

@@ -1,0 +1,67 @@
+"""What the catalog alone says of each request."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from routelake.lake.catalog.merge import Ints, Merged, column
+from routelake.lake.format.commit import ID_COLUMNS
+
+_FROM_LAST = ["request_id", "step", "policy_version", "stop", "finish_reason", "captured_at"]
+
+
+def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
+    """A row for each request, in the order of their numbers."""
+    segments, spans = merged.segments, merged.spans
+    num_requests = len(merged.contiguous)
+    final = np.asarray(segments["final"].combine_chunks(), bool)
+    # From a request's first segment to its last. Of two that end together, the final one is the later, and then the
+    # one that takes precedence, so that a retry changes nothing.
+    history = np.lexsort((-np.arange(len(segments)), final, column(segments, "stop"), merged.request))
+    ends = merged.first_segment[1:] - 1
+    last = segments.select(_FROM_LAST).take(history[ends])
+
+    has_group = np.asarray(segments["group_id"].combine_chunks().is_valid(), bool)[history]
+    newest_group = np.maximum.accumulate(np.where(has_group, np.arange(len(segments)), -1))[ends]
+    group_rows = pa.array(history[newest_group], mask=newest_group < merged.first_segment[:-1])
+
+    annotations = annotations.select([*ID_COLUMNS, "request_id", "annotations"])
+    annotations = annotations.take(pc.sort_indices(annotations, [(name, "ascending") for name in ID_COLUMNS]))
+    annotated = pc.index_in(annotations["request_id"], last["request_id"].combine_chunks())
+    known = annotated.is_valid()
+
+    counted = spans.wins & spans.routed
+    routed = np.bincount(merged.request[spans.segment[counted]], (spans.stop - spans.start)[counted], num_requests)
+    return pa.table(
+        {
+            "request_id": last["request_id"],
+            "step": last["step"],
+            "policy_version": last["policy_version"],
+            "group_id": segments["group_id"].take(group_rows),
+            "labels": _merge_maps(segments["labels"].take(history), merged.request, num_requests),
+            "annotations": _merge_maps(
+                annotations["annotations"].filter(known),
+                np.asarray(annotated.drop_null().to_numpy(), np.int64),
+                num_requests,
+            ),
+            "tokens": last["stop"],
+            "routed_tokens": routed.astype(np.int32),
+            "segments": np.diff(merged.first_segment).astype(np.int32),
+            "finish_reason": last["finish_reason"],
+            "complete": final[history[ends]] & merged.contiguous,
+            "captured_at": last["captured_at"],
+        }
+    )
+
+
+def _merge_maps(maps: pa.ChunkedArray, owner: Ints, num_owners: int) -> pa.MapArray:
+    """One map for each owner, in which a later map's value replaces an earlier one's."""
+    if num_owners and not len(maps):
+        return pa.repeat(pa.scalar([], maps.type), num_owners)
+    lists = maps.combine_chunks().cast(pa.list_(pa.struct([maps.type.key_field, maps.type.item_field])))
+    names, values = lists.flatten().flatten()
+    owners = owner[np.asarray(lists.value_parent_indices(), np.int64)]
+    pairs = owners * len(names) + np.asarray(pc.rank(names, tiebreaker="dense"), np.int64) - 1
+    kept = len(pairs) - 1 - np.unique(pairs[::-1], return_index=True)[1]
+    offsets = np.searchsorted(owners[kept], np.arange(num_owners + 1)).astype(np.int32)
+    return pa.MapArray.from_arrays(offsets, names.take(kept), values.take(kept))

@@ -1,0 +1,143 @@
+"""A checkpoint: the catalog so far, as a small head and a file of entries in order of request id.
+
+The head says which row groups hold which requests, so opening a run and finding one request costs the same at any size.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from routelake.lake.format import commit, parquet
+from routelake.lake.format.token_file import TokenFile
+from routelake.lake.read.ranged_fetch import Fetcher
+from routelake.lake.store import Store
+from routelake.lake.threads import parallel_map
+
+_ROW_GROUP_ENTRIES = 8192
+_CACHED_ROW_GROUPS = 64
+
+
+class Cursor(NamedTuple):
+    """How far a writer has come."""
+
+    next_sequence: int = 0
+    sealed: bool = False
+    fenced: bool = False  # gc sealed it, with a commit that stays for ever
+
+
+class RollupFile(NamedTuple):
+    key: str
+    steps: list[int | None]
+    full: bool  # large enough to be left alone
+    expired: bool  # it also counts routing that is no longer kept
+
+
+def _list_of(*parts: tuple[str, pa.DataType]) -> pa.DataType:
+    return parquet.list_of(pa.struct(parts))
+
+
+_TEXTS = parquet.list_of(pa.string())
+_HEAD = pa.schema(
+    [
+        ("writers", _TEXTS),
+        ("cursors", _list_of(("next_sequence", pa.int64()), ("sealed", pa.bool_()), ("fenced", pa.bool_()))),
+        ("finished", pa.bool_()),
+        ("entries", pa.struct([commit.SCHEMA.field(part.name) for part in fields(TokenFile)])),
+        ("first_ids", _TEXTS),
+        ("last_ids", _TEXTS),
+        ("unsettled", _TEXTS),
+        (
+            "rollups",
+            _list_of(
+                ("key", pa.string()),
+                ("steps", parquet.list_of(pa.int64())),
+                ("full", pa.bool_()),
+                ("expired", pa.bool_()),
+            ),
+        ),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Head:
+    cursors: Mapping[str, Cursor]
+    finished: bool
+    entries: TokenFile
+    first_ids: list[str]  # by row group of `entries`
+    last_ids: list[str]
+    unsettled: list[str]  # the requests whose overlaps are not folded in
+    rollups: list[RollupFile]
+
+    def encode(self) -> bytes:
+        row = vars(self) | {
+            "writers": list(self.cursors),
+            "cursors": list(self.cursors.values()),
+            "entries": asdict(self.entries),
+        }
+        table = pa.Table.from_pylist([row], _HEAD)
+        return parquet.encode(_HEAD, [table], use_dictionary=False, write_statistics=False)
+
+    @classmethod
+    def decode(cls, data: bytes, location: str) -> "Head":
+        with parquet.damage_named(location):
+            [row] = parquet.decode(data, _HEAD, location).to_pylist()
+        cursors = {writer: Cursor(**cursor) for writer, cursor in zip(row.pop("writers"), row["cursors"], strict=True)}
+        rollups = [RollupFile(**rollup) for rollup in row["rollups"]]
+        return cls(**row | {"cursors": cursors, "entries": TokenFile(**row["entries"]), "rollups": rollups})
+
+
+def write_entries(store: Store, key: str, entries: pa.Table) -> tuple[TokenFile, list[str], list[str]]:
+    """Store the entries, and return the head's `entries`, `first_ids` and `last_ids`."""
+    order = pc.sort_indices(entries["request_id"])
+    entries = entries.combine_chunks()
+    parts = [order[first : first + _ROW_GROUP_ENTRIES] for first in range(0, len(order), _ROW_GROUP_ENTRIES)]
+    row_groups = (entries.take(part) for part in parts)
+    data = parquet.encode(commit.SCHEMA, row_groups, use_dictionary=False, write_statistics=False)
+    store.put(key, data)
+    first_ids, last_ids = ([entries["request_id"][part[end].as_py()].as_py() for part in parts] for end in (0, -1))
+    return TokenFile.describe(key, data), first_ids, last_ids
+
+
+class Checkpoint:
+    def __init__(self, store: Store, number: int, head: Head) -> None:
+        self.number = number
+        self.head = head
+        self._store = store
+        self._fetcher = Fetcher(store)
+        self._row_group = lru_cache(_CACHED_ROW_GROUPS)(self._read_row_group)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self._store, self.number, self.head)
+
+    @cached_property
+    def entries(self) -> pa.Table:
+        return self.read(commit.SCHEMA)
+
+    def read(self, columns: pa.Schema) -> pa.Table:
+        file = self.head.entries
+        return parquet.decode(self._fetcher.whole(file), columns, self._store.locate(file.file))
+
+    def entries_of(self, request_ids: Collection[str]) -> list[pa.Table]:
+        head = self.head
+        numbers = {
+            number
+            for request_id in request_ids
+            for number in range(bisect_left(head.last_ids, request_id), bisect_right(head.first_ids, request_id))
+        }
+        wanted = pa.array(list(request_ids), pa.string())
+
+        def select(entries: pa.Table) -> pa.Table:
+            return entries.filter(pc.is_in(entries["request_id"], wanted))
+
+        if len(numbers) > 1 and "entries" in vars(self):
+            return [select(self.entries)]
+        return parallel_map(lambda number: select(self._row_group(number)), sorted(numbers))
+
+    def _read_row_group(self, number: int) -> pa.Table:
+        return self._fetcher.row_group(self.head.entries, number, commit.SCHEMA)

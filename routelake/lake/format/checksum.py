@@ -1,0 +1,31 @@
+"""A checksum over a whole Parquet file, for those whose footer no other file vouches for.
+
+Page CRCs leave out the footer and the page headers, where a flipped bit can change values without an error. The
+checksum stands just before the footer, in bytes that Parquet readers never look at.
+"""
+
+import zlib
+
+from routelake.errors import FormatError
+
+_MARK = b"RLKCRC32"
+
+
+def added(data: bytes) -> bytes:
+    footer = _footer_start(data)
+    return b"".join([data[:footer], _MARK, zlib.crc32(data).to_bytes(4, "little"), data[footer:]])
+
+
+def checked(data: bytes, location: str) -> bytes:
+    """The same bytes, unless they fail their checksum. A file without one passes."""
+    footer = _footer_start(data)
+    mark = footer - 4 - len(_MARK)
+    if mark >= 0 and data.startswith(_MARK, mark):
+        view = memoryview(data)
+        if zlib.crc32(view[footer:], zlib.crc32(view[:mark])) != int.from_bytes(view[footer - 4 : footer], "little"):
+            raise FormatError(f"{location} is damaged: it fails its checksum")
+    return data
+
+
+def _footer_start(data: bytes) -> int:
+    return len(data) - 8 - int.from_bytes(data[-8:-4], "little")

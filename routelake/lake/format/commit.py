@@ -1,0 +1,120 @@
+"""A commit file: the entries that one put makes visible. An entry's id is (writer, sequence, index)."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from routelake.errors import FormatError
+from routelake.lake.format import parquet
+
+
+class Kind(StrEnum):
+    SEGMENT = "segment"
+    ANNOTATION = "annotation"
+    DELETE = "delete"  # hides the segment or annotation that it targets
+    FINISH = "finish"  # the run is finished
+    SEAL = "seal"  # this writer commits nothing more
+    FENCE = "fence"  # the same, said by gc; a writer that finds this in its way goes on under a new id
+
+
+ID_COLUMNS = ["writer", "sequence", "index"]
+TARGET_COLUMNS = [f"target_{name}" for name in ID_COLUMNS]
+
+RANGES = parquet.list_of(pa.struct([("start", pa.int32()), ("stop", pa.int32())]))
+SCHEMA = pa.schema(
+    [
+        ("kind", pa.string()),
+        ("writer", pa.string()),
+        ("sequence", pa.int64()),
+        ("index", pa.int32()),
+        ("request_id", pa.string()),
+        # a segment
+        ("start", pa.int32()),
+        ("stop", pa.int32()),
+        ("num_rows", pa.int32()),
+        ("missing", RANGES),
+        ("missing_reason", pa.string()),
+        ("prefix_crc", pa.int64()),
+        ("prompt_tokens", pa.int32()),
+        ("responses", RANGES),  # more positions that were sampled, as compaction learned from other segments
+        ("cached_tokens", pa.int32()),
+        ("step", pa.int64()),
+        ("policy_version", pa.int64()),
+        ("policy_text", pa.string()),
+        ("group_id", pa.string()),
+        ("labels", parquet.LABELS),
+        ("final", pa.bool_()),
+        ("finish_reason", pa.string()),
+        ("source", pa.string()),
+        ("captured_at", parquet.TIME),
+        # where it lies
+        ("file", pa.string()),
+        ("file_size", pa.int64()),
+        ("footer_size", pa.int32()),
+        ("footer_crc", pa.int64()),
+        ("segment_row", pa.int32()),
+        ("rollup_file", pa.string()),
+        # an annotation
+        ("annotations", pa.map_(pa.string(), pa.float64())),
+        # a delete
+        ("target_writer", pa.string()),
+        ("target_sequence", pa.int64()),
+        ("target_index", pa.int32()),
+    ]
+)
+EMPTY = pa.Table.from_arrays([pa.nulls(0, field.type) for field in SCHEMA], schema=SCHEMA)  # empty_table loads pandas
+
+
+@dataclass(frozen=True)
+class Commit:
+    writer: str
+    sequence: int
+    entries: pa.Table
+    kinds: frozenset[str]
+
+
+def of_kind(entries: pa.Table, kind: Kind) -> pa.Table:
+    chosen = pc.equal(entries["kind"], pa.scalar(kind.value, pa.string()))
+    count = pc.sum(chosen).as_py()
+    return entries if count == len(entries) else entries.filter(chosen) if count else EMPTY
+
+
+def among(entries: pa.Table, name: str, texts: Collection[str] | pa.Array) -> NDArray[np.bool_]:
+    """Which entries have one of these texts in a column."""
+    wanted = texts if isinstance(texts, pa.Array) else pa.array(list(texts), pa.string())
+    return np.asarray(pc.is_in(entries[name], wanted).to_numpy(), bool)
+
+
+def with_column(entries: pa.Table, name: str, values: pa.Array) -> pa.Table:
+    field = SCHEMA.field(name)
+    return entries.set_column(entries.schema.get_field_index(name), field, values.cast(field.type))
+
+
+def encode(writer: str, sequence: int, entries: Sequence[Mapping[str, Any]]) -> bytes:
+    """Each entry gives its kind and that kind's columns."""
+    size = len(entries)
+    used = {name for entry in {entry["kind"]: entry for entry in entries}.values() for name in entry}
+    columns: dict[str, Any] = {name: [entry.get(name) for entry in entries] for name in used}
+    columns |= {"writer": [writer] * size, "sequence": np.full(size, sequence), "index": np.arange(size, dtype="i4")}
+    arrays = [
+        pa.array(columns[field.name], field.type) if field.name in columns else pa.nulls(size, field.type)
+        for field in SCHEMA
+    ]
+    table = pa.table(arrays, schema=SCHEMA)
+    return parquet.encode(SCHEMA, [table], use_dictionary=False, write_statistics=False)
+
+
+def decode(writer: str, sequence: int, data: bytes, location: str) -> Commit:
+    entries = parquet.decode(data, SCHEMA, location)
+    kinds = frozenset(entries["kind"].unique().to_pylist())
+    if not len(entries) or not np.array_equal(parquet.filled(entries["index"], -1), np.arange(len(entries))):
+        raise FormatError(f"{location} is damaged: entries are missing")
+    if unknown := kinds - set(Kind):
+        raise FormatError(f"{location} holds entries of an unknown kind, {unknown}: upgrade routelake")
+    return Commit(writer, sequence, entries, kinds)

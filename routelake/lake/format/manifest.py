@@ -1,0 +1,93 @@
+"""run.json: a run's format version, shape and options, fixed when the run is created."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from routelake import validation
+from routelake.errors import FormatError, InputError
+from routelake.lake.format.keys import RunKeys, manifest, new_uid, run_folder
+from routelake.lake.shape import ModelShape
+from routelake.lake.store import MissingObjectError, Store
+from routelake.validation import whole_number
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    shape: ModelShape
+    partitioning: str = "bucket"
+    buckets: int = 4
+    keep_order: bool = True
+    ranked: bool = False
+    rollup_labels: tuple[str, ...] = ()
+    model: str | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    uid: str = field(default_factory=new_uid)
+
+    def __post_init__(self) -> None:
+        validation.text("a run's name", self.name)
+        if not isinstance(self.shape, ModelShape):
+            raise InputError(f"shape must be a routelake.ModelShape, not {self.shape!r}")
+        if self.partitioning not in ("bucket", "request"):
+            raise InputError(f"partitioning must be 'bucket' or 'request', not {self.partitioning!r}")
+        for name in ("keep_order", "ranked"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.ranked and not self.keep_order:
+            raise InputError("ranked=True needs keep_order=True: sorted ids have no top slot")
+        if self.model is not None:
+            validation.text("model", self.model)
+        try:
+            metadata = json.loads(json.dumps(dict(self.metadata), allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"metadata must be a mapping that JSON can hold: {error}") from error
+        object.__setattr__(self, "metadata", metadata)
+        object.__setattr__(self, "buckets", whole_number("buckets", self.buckets, 1, 4096))
+        object.__setattr__(
+            self, "rollup_labels", tuple(sorted(set(validation.texts("rollup_labels", self.rollup_labels))))
+        )
+
+    @property
+    def keys(self) -> RunKeys:
+        return RunKeys(run_folder(self.name), self.uid)
+
+    def encode(self) -> bytes:
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        return json.dumps(content | {"crc": _crc(content)}).encode()
+
+    @classmethod
+    def read(cls, store: Store, folder: str) -> "Manifest | None":
+        """The manifest in a run's folder, if there is one."""
+        key = manifest(folder)
+        try:
+            stored = json.loads(store.get(key))
+            if stored["format_version"] > FORMAT_VERSION:
+                raise FormatError(
+                    f"{store.locate(key)} has format version {stored['format_version']}, "
+                    f"and this routelake reads up to version {FORMAT_VERSION}: upgrade routelake"
+                )
+            if stored["crc"] != _crc(stored):
+                raise ValueError("it fails its checksum")
+            stored["shape"] = ModelShape(*(stored["shape"][part.name] for part in fields(ModelShape)))
+            found = cls(**{option.name: stored[option.name] for option in fields(cls)})
+            if found.keys.folder.lower() != folder.lower():  # some file systems ignore the case
+                raise FormatError(
+                    f"{store.locate(key)} names another run, {found.name!r}: it is damaged, or its folder was renamed"
+                )
+            return found
+        except MissingObjectError:
+            return None
+        except (ValueError, KeyError, TypeError) as error:
+            raise FormatError(f"{store.locate(key)} is damaged: {error!r}") from error
+
+
+def _crc(content: Mapping[str, Any]) -> int:
+    """Over what decides which files are read and how: one flipped digit there would give wrong routing."""
+    shape = content["shape"]
+    numbers = [shape["num_layers"], shape["num_experts"], shape["top_k"], *shape["moe_layers"]]
+    return zlib.crc32(" ".join(map(str, [content["uid"], *numbers])).encode())

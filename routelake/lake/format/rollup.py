@@ -1,0 +1,163 @@
+"""Expert counts by cell: one file for each commit, so that load is known without a scan of the tokens."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from datetime import datetime
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from routelake.lake.format import packing, parquet
+from routelake.lake.format.manifest import Manifest
+from routelake.lake.format.packing import PackedRows, Words
+from routelake.lake.format.segment import UNKNOWN
+
+# Rows counted at a time. Fewer are mostly overhead; more leave the cache, and take half as long again.
+_BLOCK_ROWS = 8192
+
+SCHEMA = pa.schema(
+    [
+        ("step", pa.int64()),
+        ("labels", parquet.LABELS),
+        ("source", pa.string()),
+        ("captured_at", parquet.TIME),
+        ("policy_version", pa.int64()),
+        ("phase", pa.string()),
+        ("cached", pa.bool_()),
+        ("layer", pa.int32()),
+        ("tokens", parquet.list_of(pa.int64())),  # by expert
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Cell:
+    step: int | None
+    labels: tuple[tuple[str, str], ...]
+    source: str | None
+    captured_at: datetime  # to the minute
+    policy_version: int | None
+    phase: str
+    cached: bool
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive rows of one segment, with what decides their cells."""
+
+    rows: PackedRows
+    versions: NDArray[np.int64]
+    prompt_rows: int  # how many of the first rows are the prompt's, and how many are cached; either may be out of range
+    cached_rows: int
+    step: int | None
+    labels: Iterable[tuple[str, str]]
+    source: str | None
+    captured_at: datetime
+
+
+class Rollup:
+    def __init__(self, manifest: Manifest) -> None:
+        self._shape = shape = manifest.shape
+        self._labels = set(manifest.rollup_labels)
+        self._counts: dict[Cell, NDArray[np.int64]] = defaultdict(
+            lambda: np.zeros((shape.num_moe_layers, shape.num_experts), np.int64)
+        )
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    @property
+    def cells(self) -> dict[Cell, NDArray[np.int64]]:
+        """The counts [L, E] of each cell that has any."""
+        return {cell: counts for cell, counts in self._counts.items() if counts.any()}
+
+    def merge(self, cells: Mapping[Cell, NDArray[np.int64]], sign: int = 1) -> "Rollup":
+        for cell, counts in cells.items():
+            self._counts[cell] += sign * counts
+        return self
+
+    def add(self, stretches: Iterable[Stretch], sign: int = 1) -> "Rollup":
+        uncounted: dict[Cell, list[Words]] = defaultdict(list)
+        for stretch in stretches:
+            rows = stretch.rows
+            for cell, first, stop in self._cells(stretch):
+                valid = rows.valid[first:stop]
+                if not valid.any():
+                    continue
+                if (first, stop) in rows.counts:
+                    self._counts[cell] += sign * rows.counts[first, stop].astype(np.int64)
+                else:
+                    uncounted[cell].append(rows.words[:, first:stop][:, slice(None) if valid.all() else valid])
+        for cell, parts in uncounted.items():
+            for words in _blocks(parts):
+                self._counts[cell] += sign * packing.count(words, self._shape)
+        return self
+
+    def _cells(self, stretch: Stretch) -> Iterator[tuple[Cell, int, int]]:
+        num_rows = len(stretch.rows.valid)
+        versions = stretch.versions[:num_rows]
+        changes = (np.flatnonzero(versions[1:] != versions[:-1]) + 1).tolist()
+        cuts = {
+            cut for cut in (0, stretch.prompt_rows, stretch.cached_rows, num_rows, *changes) if 0 <= cut <= num_rows
+        }
+        labels = tuple(pair for pair in stretch.labels if pair[0] in self._labels)
+        minute = stretch.captured_at.replace(second=0, microsecond=0)
+        for first, stop in pairwise(sorted(cuts)):
+            version = None if versions[first] == UNKNOWN else int(versions[first])
+            phase = "prompt" if first < stretch.prompt_rows else "response"
+            cached = first < stretch.cached_rows
+            yield Cell(stretch.step, labels, stretch.source, minute, version, phase, cached), first, stop
+
+    def load(self, data: bytes, location: str) -> "Rollup":
+        """Add the counts of a stored rollup."""
+        table = parquet.decode(data, SCHEMA, location)
+        num_layers = self._shape.num_moe_layers
+        with parquet.damage_named(location):
+            counts = table["tokens"].combine_chunks().flatten().to_numpy()
+            counts = counts.reshape(-1, num_layers, self._shape.num_experts)
+        cells = table.drop_columns(["layer", "tokens"]).take(np.arange(0, len(table), num_layers)).to_pylist()
+        for cell, cell_counts in zip(cells, counts, strict=True):
+            self._counts[Cell(**cell | {"labels": tuple(cell["labels"])})] += cell_counts
+        return self
+
+    def encode(self, stored: bool = True) -> bytes:
+        """A row for each layer of each cell that has tokens. A file that is not stored need not be compressed."""
+        shape = self._shape
+        cells = self.cells
+        repeat = np.repeat(np.arange(len(cells)), shape.num_moe_layers)
+        columns: list[Any] = [
+            pa.array([getattr(cell, key.name) for cell in cells], SCHEMA.field(key.name).type).take(repeat)
+            for key in fields(Cell)
+        ]
+        columns.append(np.tile(np.array(shape.moe_layers, np.int32), len(cells)))
+        offsets = np.arange(len(repeat) + 1, dtype=np.int32) * shape.num_experts
+        columns.append(pa.ListArray.from_arrays(offsets, np.array(list(cells.values()), np.int64).reshape(-1)))
+        table = pa.table(columns, schema=SCHEMA)
+        if stored:
+            return parquet.encode(SCHEMA, [table], use_dictionary=False, write_statistics=["step", "layer"])
+        sink = pa.BufferOutputStream()
+        options = {"use_dictionary": False, "write_statistics": False, "store_schema": False}
+        pq.write_table(table, sink, compression="none", **options)
+        return bytes(sink.getvalue())
+
+
+def _blocks(parts: list[Words]) -> Iterator[Words]:
+    """The rows in blocks of about _BLOCK_ROWS: long parts are cut, and short ones joined."""
+    held: list[Words] = []
+    num_held = 0
+    for part in parts:
+        if part.shape[1] >= _BLOCK_ROWS // 2 and part.strides[1] == part.itemsize:
+            yield from np.array_split(part, max(part.shape[1] // _BLOCK_ROWS, 1), axis=1)
+            continue
+        held.append(part)
+        num_held += part.shape[1]
+        if num_held >= _BLOCK_ROWS:
+            yield np.concatenate(held, axis=1, out=np.empty((len(part), num_held), np.int64))
+            held, num_held = [], 0
+    if held:
+        yield np.concatenate(held, axis=1, out=np.empty((len(held[0]), num_held), np.int64))

@@ -1,0 +1,200 @@
+"""One call of `append`, checked and packed: a stretch of one request's tokens with their routing.
+
+Letters: N tokens in the whole sequence so far, R rows of routing.
+"""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from routelake import validation
+from routelake.errors import InputError
+from routelake.lake.format import packing
+from routelake.lake.format.expert_ids import checked_experts
+from routelake.lake.format.manifest import Manifest
+from routelake.lake.format.packing import PackedRows
+from routelake.validation import whole_number
+
+UNKNOWN = -1  # a token id or a policy version in memory; NULL on disk
+MAX_TOKENS = 2**31 - 1
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class SegmentInfo:
+    """What a commit says of a segment, less where it lies. The names are the commit file's columns."""
+
+    request_id: str
+    start: int
+    stop: int  # N
+    num_rows: int  # R
+    missing: tuple[tuple[int, int], ...]  # ranges of positions, among the R, that came without routing
+    missing_reason: str | None
+    prefix_crc: int | None
+    prompt_tokens: int | None
+    cached_tokens: int
+    step: int | None
+    policy_version: int | None
+    policy_text: str | None
+    group_id: str | None
+    labels: tuple[tuple[str, str], ...]
+    final: bool
+    finish_reason: str | None
+    source: str | None
+    captured_at: datetime
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    info: SegmentInfo
+    token_ids: NDArray[np.int32]  # [N - start]
+    logprobs: NDArray[np.float32]  # [N - start]
+    versions: NDArray[np.int64]  # [N - start]
+    rows: PackedRows
+
+    @property
+    def nbytes(self) -> int:
+        words = self.rows.words.nbytes if self.rows.words.strides[1] else 0  # blank rows are one number, repeated
+        return words + 17 * len(self.token_ids) + sum(counts.nbytes for counts in self.rows.counts.values())
+
+    def without_routing(self, reason: str) -> "Segment":
+        valid = np.zeros_like(self.rows.valid)
+        info = replace(self.info, missing=runs_of(~valid, self.info.start), missing_reason=reason)
+        return replace(self, info=info, rows=PackedRows(np.broadcast_to(np.int64(0), self.rows.words.shape), valid))
+
+
+def token_crc(token_ids: NDArray[Any], so_far: int = 0) -> int:
+    """Continue the CRC-32 of a sequence over more of its tokens."""
+    return zlib.crc32(np.ascontiguousarray(token_ids, "<i4").data, so_far)
+
+
+def runs_of(mask: NDArray[np.bool_], offset: int = 0) -> tuple[tuple[int, int], ...]:
+    """The ranges (start, stop) in which `mask` is true."""
+    if not mask.any():
+        return ()
+    edges = (np.flatnonzero(np.diff(mask, prepend=False, append=False)) + offset).tolist()
+    return tuple(zip(edges[::2], edges[1::2], strict=True))
+
+
+def build_segment(
+    manifest: Manifest,
+    request_id: str,
+    token_ids: Any,
+    experts: Any,
+    *,
+    start: Any,
+    prompt_tokens: Any,
+    cached_tokens: Any,
+    logprobs: Any,
+    step: Any,
+    policy_version: Any,
+    group: Any,
+    labels: Any,
+    final: Any,
+    finish_reason: Any,
+    missing_reason: Any,
+    source: str | None,
+) -> Segment:
+    start = whole_number("start", start, 0, MAX_TOKENS)
+    rows = _rows(experts, manifest, start)
+    num_rows = len(rows.valid)
+    ids = None if token_ids is None else validation.token_ids(token_ids)
+    stop = whole_number("the sequence's length", start + num_rows + 1 if ids is None else len(ids), 1, MAX_TOKENS)
+    if start > stop:
+        raise InputError(f"start={start} is past the {stop} tokens; token_ids is the whole sequence so far")
+    if start + num_rows not in (stop - 1, stop):
+        raise InputError(
+            f"{stop} tokens from start={start} need {max(stop - start - 1, 0)} rows of experts "
+            f"({stop - start} after a teacher-forced pass), not {num_rows}"
+        )
+    start = min(start, stop - 1)  # a segment that brings no rows still holds the last token
+    if not isinstance(final, bool | np.bool_):
+        raise InputError(f"final must be True or False, not {final!r}")
+    if prompt_tokens is not None:
+        prompt_tokens = whole_number("prompt_tokens", prompt_tokens, 0, stop)
+    versions, policy_text = _versions(policy_version, num_rows, stop - start)
+    newest = int(versions.max())
+    info = SegmentInfo(
+        request_id=request_id,
+        start=start,
+        stop=stop,
+        num_rows=num_rows,
+        missing=runs_of(~rows.valid, start),
+        missing_reason=_optional(validation.label, "missing_reason", missing_reason),
+        prefix_crc=None if ids is None else token_crc(ids[:start]),
+        prompt_tokens=prompt_tokens,
+        cached_tokens=whole_number("cached_tokens", cached_tokens or 0, 0, stop),
+        step=_optional(whole_number, "step", step),
+        policy_version=None if newest == UNKNOWN else newest,
+        policy_text=policy_text,
+        group_id=_optional(validation.label, "group", group),
+        labels=() if labels is None else validation.labels(labels),
+        final=bool(final),
+        finish_reason=_optional(validation.label, "finish_reason", finish_reason),
+        source=source,
+        captured_at=datetime.now(UTC),
+    )
+    own_ids = np.full(stop - start, UNKNOWN, np.int32) if ids is None else ids[start:].copy()
+    return Segment(info, own_ids, _logprobs(logprobs, info), versions, rows)
+
+
+def _optional(check: Callable[[str, Any], Value], name: str, value: Any) -> Value | None:
+    return None if value is None else check(name, value)
+
+
+def _rows(experts: Any, manifest: Manifest, start: int) -> PackedRows:
+    shape = manifest.shape
+    if isinstance(experts, PackedRows):
+        expected = (shape.num_moe_layers * packing.words_per_layer(shape), len(experts.valid))
+        if experts.words.shape != expected or experts.words.dtype != np.int64 or experts.valid.dtype != bool:
+            raise InputError(f"packed rows for {shape} are int64 {list(expected)}, not {list(experts.words.shape)}")
+        if manifest.keep_order:
+            return experts
+        ids, valid, counts = packing.unpack(experts.words, shape), experts.valid, experts.counts
+    else:
+        (ids, valid), counts = checked_experts(experts, shape, start), {}
+    return PackedRows(packing.pack(ids if manifest.keep_order else np.sort(ids), shape), valid, counts)
+
+
+def _versions(value: Any, num_rows: int, num_tokens: int) -> tuple[NDArray[np.int64], str | None]:
+    """A version for each stored token, and the engine's text where it gave one."""
+    text = validation.text("policy_version", value, allow_empty=True) if isinstance(value, str) else None
+    if text is not None:
+        value = int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
+    if value is None:
+        return np.full(num_tokens, UNKNOWN, np.int64), text
+    if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
+        return np.full(num_tokens, whole_number("policy_version", value), np.int64), text
+    by_row = validation.array("policy_version", value, "iu").astype(np.int64)
+    if by_row.shape != (num_rows,):
+        raise InputError(f"policy_version must be one number, or one for each of {num_rows} rows, not {by_row.size}")
+    if (by_row < UNKNOWN).any():
+        raise InputError(f"policy_version must be 0 or more, or -1 where it is unknown, not {by_row.min()}")
+    versions = np.full(num_tokens, by_row[-1] if num_rows else UNKNOWN, np.int64)
+    versions[:num_rows] = by_row
+    return versions, None
+
+
+def _logprobs(value: Any, info: SegmentInfo) -> NDArray[np.float32]:
+    stored = np.full(info.stop - info.start, np.nan, np.float32)
+    if value is None:
+        return stored
+    if isinstance(value, list | tuple):
+        value = [np.nan if item is None else item for item in value]  # engines give None for the first token
+    given = validation.array("logprobs", value, "fiu")
+    lengths = {info.stop: "all tokens"}
+    lengths.setdefault(len(stored), "those from start on")
+    if info.prompt_tokens is not None:
+        lengths.setdefault(info.stop - info.prompt_tokens, "the response")
+    if given.ndim != 1 or len(given) not in lengths:
+        choices = " or ".join(f"{length} ({meaning})" for length, meaning in lengths.items())
+        raise InputError(f"logprobs must have length {choices}, not shape {list(given.shape)}")
+    if kept := min(len(given), len(stored)):
+        stored[-kept:] = given[-kept:]
+    return stored

@@ -1,0 +1,167 @@
+"""A token file: a row per token, and each layer's packed ids in columns of their own."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from routelake.lake.format import packing, parquet
+from routelake.lake.format.packing import Words
+from routelake.lake.format.segment import UNKNOWN, Segment
+from routelake.lake.shape import ModelShape
+
+# A read decodes whole row groups, so they are small; below this, files grow, as zstd finds fewer repeated prompts.
+ROW_GROUP_TOKENS = 4096
+NULL_AS = {"token_id": UNKNOWN, "logprob": np.nan, "policy_version": UNKNOWN}
+
+_TOKEN_FIELDS = [
+    pa.field("request_id", pa.dictionary(pa.int32(), pa.string()), nullable=False),
+    pa.field("segment_row", pa.int32(), nullable=False),
+    pa.field("position", pa.int32(), nullable=False),
+    pa.field("token_id", pa.int32()),
+    pa.field("logprob", pa.float32()),
+    pa.field("policy_version", pa.int64()),
+]
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    """Enough to fetch a file's footer with one request, and to trust it. The names are the commit file's columns."""
+
+    file: str
+    file_size: int
+    footer_size: int
+    footer_crc: int
+
+    @classmethod
+    def describe(cls, key: str, data: bytes | memoryview) -> "TokenFile":
+        footer_size = int.from_bytes(data[-8:-4], "little") + 8
+        return cls(key, len(data), footer_size, zlib.crc32(data[-footer_size:]))
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Consecutive rows of a file, in memory."""
+
+    token_id: NDArray[np.int32]
+    logprob: NDArray[np.float32]
+    policy_version: NDArray[np.int64]
+    words: Words  # [word columns, rows]
+    valid: NDArray[np.bool_]
+
+    @classmethod
+    def empty(cls, size: int, shape: ModelShape) -> "Tokens":
+        words = np.empty((shape.num_moe_layers * packing.words_per_layer(shape), size), np.int64)
+        per_token = np.empty(size, np.int32), np.empty(size, np.float32), np.empty(size, np.int64)
+        return cls(*per_token, words, np.zeros(size, bool))
+
+    def __getitem__(self, rows: slice) -> "Tokens":
+        per_token = self.token_id[rows], self.logprob[rows], self.policy_version[rows]
+        return Tokens(*per_token, self.words[:, rows], self.valid[rows])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which segments a file holds, in order."""
+
+    request_ids: Sequence[str]
+    starts: NDArray[np.int64]
+    stops: NDArray[np.int64]
+
+    @property
+    def first_rows(self) -> NDArray[np.int64]:
+        """Of each segment, and then the number of rows."""
+        return np.concatenate([[0], np.cumsum(self.stops - self.starts)])
+
+
+def schema(shape: ModelShape) -> pa.Schema:
+    return pa.schema(_TOKEN_FIELDS + [(name, pa.int64()) for name in packing.word_columns(shape, shape.moe_layers)])
+
+
+def encode(segments: Sequence[Segment], shape: ModelShape) -> tuple[memoryview, list[int]]:
+    """The file, and the row at which each segment begins in it."""
+    starts, stops = (
+        np.array([(segment.info.start, segment.info.stop) for segment in segments], np.int64).reshape(-1, 2).T
+    )
+    layout = Layout([segment.info.request_id for segment in segments], starts, stops)
+    firsts = layout.first_rows.tolist()
+
+    def gather(begin: int, end: int) -> Tokens:
+        tokens = Tokens.empty(firsts[end] - firsts[begin], shape)
+        for segment, first in zip(segments[begin:end], firsts[begin:end], strict=True):
+            rows = slice(first - firsts[begin], first - firsts[begin] + segment.info.num_rows)
+            tokens.words[:, rows] = segment.rows.words
+            tokens.valid[rows] = segment.rows.valid
+        np.concatenate([segment.token_ids for segment in segments[begin:end]], out=tokens.token_id)
+        np.concatenate([segment.logprobs for segment in segments[begin:end]], out=tokens.logprob)
+        np.concatenate([segment.versions for segment in segments[begin:end]], out=tokens.policy_version)
+        return tokens
+
+    return encode_layout(layout, gather, shape), firsts[:-1]
+
+
+def encode_layout(layout: Layout, gather: Callable[[int, int], Tokens], shape: ModelShape) -> memoryview:
+    """`gather(begin, end)` gives the rows of that range of the layout's segments."""
+    file_schema = schema(shape)
+    return parquet.encode_in_place(
+        file_schema,
+        _row_groups(layout, gather, file_schema),
+        use_dictionary=["request_id", "segment_row", "policy_version"],
+        column_encoding={"position": "DELTA_BINARY_PACKED"},
+        write_statistics=["request_id", "segment_row", "position"],
+        write_batch_size=2 * ROW_GROUP_TOKENS,  # a column at once, which is a tenth quicker than 1,024 values a time
+    )
+
+
+def decode(data: bytes, shape: ModelShape, location: str) -> Tokens:
+    """A whole file. Every column's checksums are verified."""
+    file_schema = schema(shape).set(0, pa.field("request_id", pa.string(), nullable=False))
+    table = parquet.decode(data, file_schema, location)
+    words = table.columns[len(_TOKEN_FIELDS) :]
+    tokens = Tokens.empty(len(table), shape)
+    for name, null in NULL_AS.items():
+        getattr(tokens, name)[:] = parquet.filled(table[name], null)
+    for index, column in enumerate(words):
+        tokens.words[index] = parquet.filled(column, 0)
+    tokens.valid[:] = words[0].is_valid().to_numpy()
+    return tokens
+
+
+def _row_groups(layout: Layout, gather: Callable[[int, int], Tokens], file_schema: pa.Schema) -> Iterator[pa.Table]:
+    """Short segments share a row group and are never cut. A long one spans several, of even size."""
+    firsts, begin = layout.first_rows, 0
+    while begin < len(layout.starts):
+        end = min(int(np.searchsorted(firsts, firsts[begin] + ROW_GROUP_TOKENS)), len(layout.starts))
+        lengths = np.diff(firsts[begin : end + 1])
+        ids: dict[str, int] = {}
+        codes = np.array([ids.setdefault(name, len(ids)) for name in layout.request_ids[begin:end]], np.int32)
+        positions = np.arange(firsts[begin], firsts[end]) + np.repeat(
+            layout.starts[begin:end] - firsts[begin:end], lengths
+        )
+        tokens = gather(begin, end)
+        columns = [
+            pa.DictionaryArray.from_arrays(np.repeat(codes, lengths), pa.array(list(ids), pa.string())),
+            np.repeat(firsts[begin:end].astype(np.int32), lengths),
+            positions.astype(np.int32),
+            *_nullable([tokens.token_id], tokens.token_id != UNKNOWN),
+            *_nullable([tokens.logprob], ~np.isnan(tokens.logprob)),
+            *_nullable([tokens.policy_version], tokens.policy_version != UNKNOWN),
+            *_nullable(list(tokens.words), tokens.valid),
+        ]
+        table = pa.table(columns, schema=file_schema)
+        parts = max(1, len(table) // ROW_GROUP_TOKENS)
+        for low, high in pairwise(len(table) * part // parts for part in range(parts + 1)):
+            yield table.slice(low, high - low)
+        begin = end
+
+
+def _nullable(columns: list[NDArray[Any]], present: NDArray[np.bool_]) -> list[pa.Array]:
+    """Arrow's views of the columns, sharing one validity bitmap."""
+    bitmap = pa.py_buffer(np.packbits(present, bitorder="little"))
+    kind = pa.from_numpy_dtype(columns[0].dtype)
+    return [pa.Array.from_buffers(kind, len(present), [bitmap, pa.py_buffer(column)]) for column in columns]

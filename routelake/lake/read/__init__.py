@@ -1,0 +1,1 @@
+"""From a request id to its routing: ranged fetches, and their assembly."""

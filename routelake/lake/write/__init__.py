@@ -1,0 +1,1 @@
+"""From `append` to a commit: the writer, its queue, the spool and the committer."""

@@ -1,0 +1,122 @@
+"""The writer: checks each append, and hands it to the queue, which fuses and commits in the background."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from numpy.typing import ArrayLike
+
+from routelake import validation
+from routelake.errors import InputError
+from routelake.lake.format.commit import Kind
+from routelake.lake.format.packing import PackedRows
+from routelake.lake.format.segment import build_segment
+from routelake.lake.write import exit_flush
+from routelake.lake.write.batch_queue import BatchQueue, WriterStats
+
+if TYPE_CHECKING:
+    from routelake.lake.run import Run
+
+_ENTRY_BYTES = 2048  # what the Python objects of one entry take, roughly
+
+
+class Writer:
+    """Made by `Run.writer`. Safe to share between threads; each process needs its own."""
+
+    def __init__(self, run: "Run", queue: BatchQueue, source: str | None, drops: bool) -> None:
+        self.run = run
+        self._queue = queue
+        self._source = source
+        self._drops = drops
+        self._pid = os.getpid()
+        exit_flush.watch(queue)
+
+    @property
+    def stats(self) -> WriterStats:
+        return self._own_queue().stats()
+
+    def append(
+        self,
+        request_id: str,
+        token_ids: ArrayLike | None,
+        experts: ArrayLike | PackedRows,
+        *,
+        start: int = 0,
+        prompt_tokens: int | None = None,
+        cached_tokens: int = 0,
+        logprobs: ArrayLike | None = None,
+        step: int | None = None,
+        policy_version: ArrayLike | str | None = None,
+        group: str | int | None = None,
+        labels: Mapping[str, Any] | None = None,
+        final: bool = True,
+        finish_reason: str | None = None,
+        missing_reason: str | None = None,
+    ) -> None:
+        """Add a segment: the whole sequence so far [N], and its routing from `start` on [N - 1 - start, layers, K].
+
+        The arrays are checked and copied before this returns. It blocks only while the writer is full.
+        """
+        request_id = validation.text("request_id", request_id)
+        try:
+            segment = build_segment(
+                self.run._manifest,
+                request_id,
+                token_ids,
+                experts,
+                start=start,
+                prompt_tokens=prompt_tokens,
+                cached_tokens=cached_tokens,
+                logprobs=logprobs,
+                step=step,
+                policy_version=policy_version,
+                group=group,
+                labels=labels,
+                final=final,
+                finish_reason=finish_reason,
+                missing_reason=missing_reason,
+                source=self._source,
+            )
+        except InputError as error:
+            raise InputError(f"request {request_id!r}: {error}") from None
+        queue = self._own_queue()
+        if not queue.add(segment, segment.nbytes + _ENTRY_BYTES, block=not self._drops):
+            bare = segment.without_routing("dropped: the writer was full")
+            kept = queue.add(bare, bare.nbytes + _ENTRY_BYTES, block=False, reserve=True)
+            queue.count_dropped(int(segment.rows.valid.sum()), segments=not kept)
+
+    def annotate(self, request_id: str, /, **values: float) -> None:
+        """Attach named numbers, such as a reward, to a request, before or after its routing arrives."""
+        request_id = validation.text("request_id", request_id)
+        annotations = [
+            (validation.text("an annotation's name", name), validation.number(f"request {request_id!r}: {name}", value))
+            for name, value in values.items()
+        ]
+        entry = {"kind": Kind.ANNOTATION, "request_id": request_id, "annotations": annotations}
+        self._own_queue().add(entry, _ENTRY_BYTES, reserve=True)
+
+    def flush(self) -> None:
+        """Return once all that was appended is committed. If it raises, the data is kept and tried again."""
+        self._own_queue().flush()
+
+    async def aflush(self) -> None:
+        """`flush` for an event loop."""
+        await asyncio.to_thread(self.flush)
+
+    def close(self) -> None:
+        """Flush, and tell readers that this writer is done. If it raises, it can be called again."""
+        self._own_queue().close()
+        self.flush()
+        exit_flush.forget(self._queue)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _own_queue(self) -> BatchQueue:
+        if os.getpid() != self._pid:
+            raise InputError("this writer was made before a fork: call run.writer() in each process")
+        return self._queue
