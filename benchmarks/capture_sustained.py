@@ -29,6 +29,7 @@ from benchmarks.capture_common import (
 from routelake import Run
 from routelake.capture import WriterProcess
 from routelake.capture.recorder import SPARE_STAGING_BYTES
+from routelake.lake.internal import store_of
 
 LENGTH, PER_STEP = (2048, 4) if ON_GPU else (32, 2)
 KV_BYTES_PER_TOKEN = 48 * 2 * 4 * 128 * 2  # Qwen3-30B-A3B in bf16
@@ -94,7 +95,7 @@ def measure(num_tokens, name, new_writer):
         seconds, cpu_seconds = time.perf_counter() - began, usage(writer)[0] - cpu_began
         device_bytes, pinned_bytes = device_and_pinned() - before
         num_rows = capture.close().rows_captured
-        stored = sum(path.stat().st_size for path in Path(run._store.url.removeprefix("file://")).rglob("*.parquet"))
+        stored = sum(path.stat().st_size for path in Path(store_of(run).url.removeprefix("file://")).rglob("*.parquet"))
         expected = torch.stack(ids, 1)[-LENGTH:].cpu().numpy()
         np.testing.assert_array_equal(run.get(sequences[-1].name).experts[:-1], expected)
 

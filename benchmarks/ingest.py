@@ -20,8 +20,8 @@ import pybase64
 
 import routelake
 from benchmarks.common import GRANITE, save, trace
-from routelake.ingest.files import Options, ingest_items
-from routelake.ingest.listing import list_items
+from routelake.ingest.files.listing import list_items
+from routelake.ingest.files.store_files import Options, ingest_items
 
 QWEN3 = routelake.ModelShape(num_layers=48, num_experts=128, top_k=8)
 ROUNDS = 3

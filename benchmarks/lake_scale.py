@@ -18,6 +18,7 @@ import numpy as np
 import routelake
 from benchmarks.common import GRANITE, minio, save, trace
 from routelake.lake.format import commit
+from routelake.lake.internal import manifest_of, snapshot_of
 from routelake.lake.threads import parallel_map
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -95,7 +96,7 @@ def polling(bucket):
     for commits, live in [(100, 4), (10_000, 4), (256, 256)]:
         lake = routelake.Lake(f"{bucket}/polling-{commits}")
         run, calls = lake.create_run("run", GRANITE), []
-        run_keys = run._manifest.keys
+        run_keys = manifest_of(run).keys
 
         def put(place, store=lake._store, run_keys=run_keys):
             entry = {"kind": "annotation", "request_id": "a", "annotations": [("reward", 1.0)]}
@@ -103,10 +104,10 @@ def polling(bucket):
 
         ids = [run_keys.next_writer([]) for _ in range(live)]
         parallel_map(put, [(writer, sequence) for writer in ids for sequence in range(commits // live)])
-        assert len(run._snapshot().state.commits) == commits
+        assert len(snapshot_of(run).state.commits) == commits
         lake._store._client.meta.events.register("after-call.s3", lambda calls=calls, **_: calls.append(1))
         begun = time.perf_counter()
-        run._snapshot()
+        snapshot_of(run)
         rows.append(
             {"commits": commits, "live_writers": live, "requests": len(calls), "seconds": time.perf_counter() - begun}
         )

@@ -20,7 +20,7 @@ import routelake
 from benchmarks.common import minio, save
 from benchmarks.ingest import QWEN3, rollouts, vllm_reply
 from routelake.ingest import RoutingMiddleware
-from routelake.ingest.proxy import Forwarder
+from routelake.ingest.http.proxy import Forwarder
 
 TOKENS, REQUESTS, WARM_UP = 8192, 40, 4
 

@@ -3,8 +3,8 @@
 from routelake.errors import needs_extra
 
 with needs_extra("transformers"):
-    from routelake.capture.continuous import ContinuousRecording, record_continuous
-    from routelake.capture.generate import GenerateRecording, record_generate
+    from routelake.capture.engines.transformers.continuous import ContinuousRecording, record_continuous
+    from routelake.capture.engines.transformers.generate import GenerateRecording, record_generate
     from routelake.capture.recorder import Recorder
     from routelake.capture.request import Counters, Request
     from routelake.lake.write.writer_process import WriterProcess

@@ -6,12 +6,12 @@ from typing import Any, Literal, Self
 
 import torch
 
-from routelake.capture.forward import Forward
-from routelake.capture.handoff import Handoff
+from routelake.capture.append_thread import AppendThread
+from routelake.capture.finish_launcher import FinishLauncher
+from routelake.capture.forward_pass import ForwardPass
 from routelake.capture.request import Counters, Request
-from routelake.capture.rows import RowChecker
+from routelake.capture.row_checks import RowChecker
 from routelake.capture.table import Blocks, Table
-from routelake.capture.worker import Worker
 from routelake.errors import InputError
 from routelake.kernels.layout import IGNORE, RECORD, SUSPEND, Layout
 from routelake.kernels.step import StepTokens
@@ -71,18 +71,18 @@ class Recorder:
         self._suspended, self._num_dummy_runs = False, 0
         self._counters = Counters()
         self._table: Table | None = None
-        self._worker: Worker | None = None
-        self._handoff: Handoff | None = None
+        self._appender: AppendThread | None = None
+        self._launcher: FinishLauncher | None = None
         self._writer = writer
         if writer is not None:
             with torch.inference_mode(False):
                 self._table = Table(layout, num_blocks, page_size, num_host_blocks, self._device)
-                self._worker = Worker(
+                self._appender = AppendThread(
                     writer, RowChecker(layout, page_size, shape.moe_layers, self._table.versions), self._device
                 )
-                self._handoff = Handoff(self._table, self._worker, staging_bytes, when_full == "wait")
+                self._launcher = FinishLauncher(self._table, self._appender, staging_bytes, when_full == "wait")
             self._synchronize()  # the engine may step on another stream than this one
-        self._forward = Forward(shape, self._table, self._device, per_layer, extra_columns, token_group)
+        self._forward = ForwardPass(shape, self._table, self._device, per_layer, extra_columns, token_group)
 
     @contextmanager
     def step(
@@ -160,24 +160,24 @@ class Recorder:
 
     def preempt(self, requests: Iterable[Request]) -> None:
         """These requests will be recomputed. The rows that produced their tokens are kept until they end."""
-        if self._handoff is not None:
-            self._handoff.submit(requests, "hold")
+        if self._launcher is not None:
+            self._launcher.submit(requests, "hold")
 
     def finish(self, requests: Iterable[Request]) -> None:
         """Store these requests, with one launch. Their blocks may be reused as soon as this returns."""
-        if self._handoff is not None:
-            self._handoff.submit(requests, "skip" if self._suspended else "store")
+        if self._launcher is not None:
+            self._launcher.submit(requests, "skip" if self._suspended else "store")
 
     def abort(self, requests: Iterable[Request], *, keep: bool = True, reason: str = "abort") -> None:
         """End these requests with `reason` as their finish reason. Without `keep`, only their tokens are stored."""
-        if self._handoff is not None:
-            self._handoff.submit(requests, "skip" if self._suspended else "store" if keep else "drop", reason)
+        if self._launcher is not None:
+            self._launcher.submit(requests, "skip" if self._suspended else "store" if keep else "drop", reason)
 
     def clear_requests(self) -> None:
         """Forget every row of every unfinished request, and of the prefix cache. Finished requests are unaffected."""
-        if self._table is not None and self._handoff is not None:
+        if self._table is not None and self._launcher is not None:
             self._table.clear()
-            self._handoff.forget()
+            self._launcher.forget()
 
     def suspend(self) -> None:
         """Stop recording, under captured graphs too. Requests that end before `resume` are not stored."""
@@ -192,23 +192,23 @@ class Recorder:
 
     @property
     def counters(self) -> Counters:
-        return self._counters if self._worker is None else self._worker.counters
+        return self._counters if self._appender is None else self._appender.counters
 
     def flush(self) -> None:
         """Wait until every finished request is committed. Raises the first error that lost a request."""
-        if self._worker is not None and self._writer is not None:
-            self._worker.drain()
+        if self._appender is not None and self._writer is not None:
+            self._appender.drain()
             self._writer.flush()
-            self._worker.raise_error()
+            self._appender.raise_error()
 
     def close(self) -> None:
         """Hand what has finished to the writer, which stays open. Raises the first error that lost a request."""
-        worker, self._worker, self._handoff = self._worker, None, None
-        if worker is not None:  # the table stays, since a captured graph may still write to it
-            worker.stop()
-            self._counters = worker.counters
+        appender, self._appender, self._launcher = self._appender, None, None
+        if appender is not None:  # the table stays, since a captured graph may still write to it
+            appender.stop()
+            self._counters = appender.counters
             self._synchronize()  # a queued kernel may still read pinned memory of ours
-            worker.raise_error()
+            appender.raise_error()
 
     def __enter__(self) -> Self:
         return self

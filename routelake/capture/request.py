@@ -38,7 +38,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Counters:
-    """Totals so far. Each row of a finished request is counted once, when the background worker reaches it."""
+    """Totals so far. Each row of a finished request is counted once, when the append thread reaches it."""
 
     requests: int = 0  # handed to the writer
     lost_requests: int = 0  # not stored at all: malformed, refused by the writer, or beyond the backlog's bound

@@ -59,7 +59,7 @@ class Uploader:
 
 
 class Staging:
-    """A ring of device memory. The stepping thread reserves regions, and the worker releases them in that order."""
+    """A ring of device memory. The stepping thread reserves regions, and the append thread releases them in order."""
 
     def __init__(self, num_words: int, device: torch.device) -> None:
         with torch.inference_mode(False):
@@ -74,7 +74,7 @@ class Staging:
         to_end = self.size - first % self.size
         if num_words > to_end:
             first += to_end
-            if self.released == self.reserved:  # empty, so the worker has nothing to release
+            if self.released == self.reserved:  # empty, so the append thread has nothing to release
                 self.released = self.reserved = first
         if first + num_words - self.released > self.size:
             return None
@@ -83,7 +83,7 @@ class Staging:
 
 
 class Downloader:
-    """Copies staged words to ordinary host memory, on a side stream. It belongs to the worker's thread."""
+    """Copies staged words to ordinary host memory, on a side stream. It belongs to the append thread."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

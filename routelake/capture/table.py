@@ -67,7 +67,7 @@ class Table:
         self.control = new_control(device)
         self.uploader = Uploader(device)
         self.epoch = 0
-        self.versions = [(0, -1)]  # (first epoch, policy version); the worker reads it, and it only grows
+        self.versions = [(0, -1)]  # (first epoch, policy version); the append thread reads it, and it only grows
         # This touches nothing, but compiles the kernel before the engine is serving.
         self.kernels.copy_blocks(device, self.rows, self.rows, page_size, self.uploader.vector([-1, -1]))
 

@@ -7,10 +7,10 @@ import sys
 
 import typer
 
-from routelake.cli.terminal import note
+from routelake.cli.output.terminal import note
 from routelake.errors import RouteLakeError
 
-# Each is a module of this package, with a function of the same name.
+# In the order of the help.
 COMMANDS = [
     "demo",
     "record",
@@ -40,7 +40,7 @@ def main(arguments: list[str] | None = None) -> None:
         rich_markup_mode=None,
     )
     for name in COMMANDS:
-        app.command(name)(getattr(importlib.import_module(f"{__name__}.{name}"), name))
+        app.command(name)(getattr(importlib.import_module(f"{__name__}.commands.{name}"), name))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # ids may be in a script that the terminal lacks
     try:

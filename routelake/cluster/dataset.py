@@ -8,6 +8,7 @@ import ray
 import ray.data
 
 from routelake.cluster.parts import split_requests
+from routelake.lake.internal import snapshot_of
 from routelake.lake.run import Run
 
 _FIELDS = (
@@ -18,7 +19,7 @@ _FIELDS = (
 
 def read_run(run: Run, layers: Iterable[int] | None = None) -> ray.data.Dataset:
     """A row for each request that the run has now, with the fields of `Routing`. Labels and annotations are JSON."""
-    snapshot = run._snapshot()
+    snapshot = snapshot_of(run)
     chosen = snapshot.check_layers(layers)
     parts = [ray.put((snapshot.subset(request_ids), request_ids)) for request_ids in split_requests(snapshot)]
 

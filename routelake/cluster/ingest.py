@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from routelake.cluster.tasks import cut, num_cpus, on_ray
-from routelake.ingest.files import Options, Report, ingest_items
-from routelake.ingest.listing import Item
+from routelake.ingest.files.listing import Item
+from routelake.ingest.files.store_files import Options, Report, ingest_items
 from routelake.lake.run import Run
 
 

@@ -9,6 +9,7 @@ from routelake.cluster.parts import split_requests
 from routelake.cluster.tasks import on_ray
 from routelake.errors import InputError
 from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.internal import snapshot_of, store_of
 from routelake.lake.run import Run
 from routelake.query.connection import connect_snapshots
 from routelake.query.scans import Scan, coactivation_scan, comparison_scan
@@ -25,9 +26,9 @@ def compare(run_a: Run, run_b: Run, per: Literal["layer", "position", "request"]
 
 
 def spread_scan(scan: Scan, runs: list[Run]) -> pa.Table:
-    if len({run.name for run in runs}) < len({(run.name, run._store.url) for run in runs}):
+    if len({run.name for run in runs}) < len({(run.name, store_of(run).url) for run in runs}):
         raise InputError(f"cannot compare runs of two lakes that are both named {runs[0].name!r}")
-    snapshots = list({run.name: run._snapshot() for run in runs}.values())
+    snapshots = list({run.name: snapshot_of(run) for run in runs}.values())
 
     def part(request_ids: list[str]) -> list[Snapshot]:
         return [snapshot.subset(request_ids) for snapshot in snapshots]

@@ -1,6 +1,7 @@
 """Compaction and verification, with a task for each token file. The catalog and the rollups stay with the caller."""
 
 from routelake.cluster.tasks import on_ray
+from routelake.lake.internal import compact_with, verify_with
 from routelake.lake.run import Run
 from routelake.lake.upkeep.compact import CompactReport
 from routelake.lake.upkeep.verify import VerifyReport
@@ -8,9 +9,9 @@ from routelake.lake.upkeep.verify import VerifyReport
 
 def compact(run: Run, *, keep_steps: int | None = None, dry_run: bool = False) -> CompactReport:
     """`Run.compact` on Ray."""
-    return run._compact(keep_steps, dry_run, on_ray)
+    return compact_with(run, on_ray, keep_steps, dry_run)
 
 
 def verify(run: Run) -> VerifyReport:
     """`Run.verify` on Ray."""
-    return run._verify(on_ray)
+    return verify_with(run, on_ray)

@@ -11,6 +11,7 @@ from functools import lru_cache
 from duckdb import DuckDBPyConnection
 
 from routelake.errors import NotFoundError
+from routelake.lake.internal import manifest_of, snapshot_of
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
 from routelake.lake.threads import parallel_map
@@ -60,10 +61,10 @@ class LiveLake:
 
     def _follow(self, run: Run) -> LiveRun | None:
         known = (self._runs or {}).get(run.name)
-        if known and known.run._manifest == run._manifest:
+        if known and manifest_of(known.run) == manifest_of(run):
             run = known.run
         try:
-            snapshot = run._snapshot()
+            snapshot = snapshot_of(run)
         except NotFoundError:  # deleted since it was listed
             return None
         if known and known.tables.snapshot.state is snapshot.state:

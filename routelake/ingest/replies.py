@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 from routelake import validation
 from routelake.errors import InputError
-from routelake.ingest import fastdeploy, sglang, vllm
-from routelake.ingest.choice import STREAMED, Choice, first_of, is_sequence, member, no_routing, sequence
-from routelake.ingest.turn import Tags, Turn, prepare
+from routelake.ingest.engines import fastdeploy, sglang, vllm
+from routelake.ingest.engines.choice import STREAMED, Choice, first_of, is_sequence, member, no_routing, sequence
+from routelake.ingest.prepared_append import Tags, Turn, prepare
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
 from routelake.lake.write.writer import Writer

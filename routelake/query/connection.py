@@ -11,9 +11,9 @@ from routelake.lake.catalog.commit_log import CatalogState
 from routelake.lake.catalog.snapshot import Snapshot
 from routelake.lake.format import packing, parquet, rollup, token_file
 from routelake.lake.format.manifest import Manifest
+from routelake.lake.internal import snapshot_of
 from routelake.lake.lake import Lake
 from routelake.lake.read.ranged_fetch import Fetcher
-from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
 from routelake.lake.store import open_store
 from routelake.lake.store.files import FolderStore
@@ -43,7 +43,7 @@ _SCAN_FILTERS = ("layer", *_LOAD_FILTERS)
 def connect(lake: str | os.PathLike[str] | Lake) -> "DuckDBPyConnection":
     """A new in-memory DuckDB connection whose views show the lake as it is now. Connect again to see later commits."""
     lake = lake if isinstance(lake, Lake) else Lake(lake)
-    return connect_snapshots(parallel_map(Run._snapshot, lake.runs()))
+    return connect_snapshots(parallel_map(snapshot_of, lake.runs()))
 
 
 def connect_snapshots(snapshots: Sequence[Snapshot], settings: Mapping[str, Any] = {}) -> "DuckDBPyConnection":

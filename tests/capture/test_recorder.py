@@ -9,7 +9,7 @@ import torch
 
 import routelake
 from routelake import ModelShape
-from routelake.capture import Counters, Recorder, Request, handoff, worker
+from routelake.capture import Counters, Recorder, Request, append_thread, finish_launcher
 from routelake.errors import InputError, StorageError
 from tests.kernels.common import DEVICE
 
@@ -292,7 +292,7 @@ def test_with_a_stalled_writer_the_engine_goes_on_and_dropped_rows_are_committed
 
 
 def test_the_backlog_behind_a_stalled_writer_is_bounded(driver, stall, monkeypatch):
-    monkeypatch.setattr(handoff, "MAX_BACKLOG_TOKENS", 10)
+    monkeypatch.setattr(finish_launcher, "MAX_BACKLOG_TOKENS", 10)
     resume = stall(driver)
     driver.compute(TOKENS[:8], [0, 1])
     driver.recorder.finish([Request(name, TOKENS, [0, 1]) for name in "abc"])
@@ -303,7 +303,7 @@ def test_the_backlog_behind_a_stalled_writer_is_bounded(driver, stall, monkeypat
 
 
 def test_preempted_rows_beyond_their_bound_are_dropped_and_not_replaced_by_recomputed_ones(driver, monkeypatch):
-    monkeypatch.setattr(worker, "MAX_HELD_BYTES", 100)
+    monkeypatch.setattr(append_thread, "MAX_HELD_BYTES", 100)
     driver.compute(TOKENS[:4], [0])
     driver.recorder.preempt([Request("a", TOKENS[:5], [0])])
     rows = driver.compute(TOKENS[:8], [1, 2])

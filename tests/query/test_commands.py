@@ -15,8 +15,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import routelake
-from routelake.cli import shell as shell_module
-from routelake.cli.answers import Format
+from routelake.cli.output import sql_shell as shell_module
+from routelake.cli.output.query_results import Format
 from tests.query import granite
 
 

@@ -35,7 +35,7 @@ def read(
     requests = summary.drop_columns("captured_at").to_pylist()
     plan = _Plan(merged)
     parts = [_Part(requests[number], positions, len(word_columns)) for number, positions in wanted]
-    # Turns are compared whole, whatever part is read: a difference anywhere makes all later routing another story's.
+    # Segments are compared whole, whatever part is read: a difference anywhere makes all later routing another story's.
     turns = {number: joined_tokens_of(merged, number) for number, _ in wanted if requests[number]["segments"] > 1}
     pieces = [piece for (number, _), part in zip(wanted, parts, strict=True) for piece in plan.pieces(number, part)]
     fetcher.fill(pieces + [piece for each in turns.values() for piece in each.pieces], word_columns)

@@ -1,0 +1,1 @@
+"""An adapter for each engine, which wires the recorder into it."""

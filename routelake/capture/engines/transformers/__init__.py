@@ -1,0 +1,1 @@
+"""Capture in transformers' `generate` and continuous batching."""

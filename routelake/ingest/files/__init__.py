@@ -1,0 +1,1 @@
+"""Storing saved replies, and FastDeploy's store."""

@@ -1,0 +1,1 @@
+"""Storing replies as they pass: the middleware and the proxy."""

@@ -1,0 +1,61 @@
+"""A reply's bytes, with the routing lifted out and keys put in its place.
+
+The base64 never passes through a JSON parser, and every other byte of the reply stays as the engine wrote it.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from routelake.errors import InputError
+from routelake.ingest.engines.choice import FIELD
+
+_NAME = f'"{FIELD}"'.encode()
+_TEXT_VALUE = re.compile(rb'\s*:\s*"')
+
+
+class Body:
+    """`reply` is the parsed JSON, in which each payload is a view of the bytes."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._spans = list(_find_payloads(data))
+        self._payloads: dict[int, tuple[Any, tuple[int, int]]] = {}  # by the payload's id(), which it keeps alive
+        outline = self._spliced((span, b'"%d"' % number) for number, span in enumerate(self._spans))
+        try:
+            # A hook written in Python also lets the event loop have the GIL during a long parse.
+            self.reply = json.loads(outline, object_hook=self._restore)
+        except (ValueError, LookupError, RecursionError) as error:
+            raise InputError(f"the reply is not valid JSON: {error}") from error
+
+    def replace(self, values: Iterable[tuple[Any, Any]]) -> bytes:
+        """The bytes with each of these payloads replaced by a JSON value."""
+        spans = {self._payloads[id(payload)][1]: value for payload, value in values if id(payload) in self._payloads}
+        return self._spliced((span, json.dumps(spans[span], separators=(",", ":")).encode()) for span in sorted(spans))
+
+    def _restore(self, owner: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(number := owner.get(FIELD), str):
+            first, end = span = self._spans[int(number)]
+            escaped = self._data.find(b"\\", first, end) >= 0  # some encoders write / as \/
+            payload = json.loads(self._data[first:end]) if escaped else memoryview(self._data)[first + 1 : end - 1]
+            self._payloads[id(payload)] = payload, span
+            owner[FIELD] = payload
+        return owner
+
+    def _spliced(self, replacements: Iterable[tuple[tuple[int, int], bytes]]) -> bytes:
+        parts, position = [], 0
+        for (first, end), replacement in replacements:
+            parts += [self._data[position:first], replacement]
+            position = end
+        return b"".join([*parts, self._data[position:]])
+
+
+def _find_payloads(data: bytes) -> Iterator[tuple[int, int]]:
+    """Where the field's text values lie, quotes included. In a message's text, a quote follows a backslash."""
+    position = 0
+    while (found := data.find(_NAME, position)) >= 0:
+        position = found + len(_NAME)
+        if data[found - 1 : found] != b"\\" and (value := _TEXT_VALUE.match(data, position)):
+            position = data.find(b'"', value.end()) + 1 or len(data)
+            yield value.end() - 1, position

@@ -1,0 +1,99 @@
+"""The half of the middleware that stores replies. All its work happens in its own threads."""
+
+import asyncio
+import json
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+
+from routelake.errors import InputError, StorageError
+from routelake.ingest.engines.choice import Choice, first_of, member
+from routelake.ingest.engines.payload import reply_limit
+from routelake.ingest.http.body import Body
+from routelake.ingest.prepared_append import Tags
+from routelake.ingest.replies import earlier_turns, prepare_all, read_choices, with_prompts
+from routelake.lake.run import Run
+
+_DECODERS = 2  # more would only take turns on the GIL, at the event loop's expense
+
+
+class ReplyStorer:
+    def __init__(self, run: Run, wait: bool, timeout: float, only_last_turn: bool, max_bytes: int | None) -> None:
+        self.max_bytes = max_bytes or reply_limit(run.shape)
+        self._run = run
+        self._writer = run.writer()
+        self._wait = wait
+        self._timeout = timeout
+        self._only_last_turn = only_last_turn
+        self._decoders = ThreadPoolExecutor(_DECODERS, "routelake-decode")
+        self._flusher = ThreadPoolExecutor(1, "routelake-flush")
+        self._lock = threading.Lock()
+        self._next_flush: tuple[Future[None], list[str]] | None = None  # not begun yet; and the ids to delete after it
+
+    def check_size(self, size: int) -> None:
+        if size > self.max_bytes:
+            raise InputError(f"the reply is past the limit of {self.max_bytes:,} bytes")
+
+    async def store(self, chunks: Sequence[bytes], request: Sequence[bytes], tags: Tags) -> bytes:
+        """The reply with keys in place of its routing."""
+        try:
+            async with asyncio.timeout(self._timeout):
+                shortened, earlier = await asyncio.wrap_future(
+                    self._decoders.submit(self._append, chunks, request, tags)
+                )
+                if self._wait or earlier:
+                    await _shared(self._flush_soon(earlier))
+        except TimeoutError as error:
+            raise StorageError(f"the lake did not take it within {self._timeout:g} s") from error
+        return shortened
+
+    def close(self) -> None:
+        self._decoders.shutdown(wait=False)  # one may be waiting for room in the writer, which closing ends
+        self._flusher.shutdown(wait=False)
+        self._writer.close()
+
+    def _append(self, chunks: Sequence[bytes], request: Sequence[bytes], tags: Tags) -> tuple[bytes, list[str]]:
+        body = Body(b"".join(chunks))
+        choices = _with_prompts_of(request, read_choices(body.reply, self._run.shape))
+        turns = prepare_all(self._run, choices, tags)
+        earlier = earlier_turns(turns) if self._only_last_turn else []
+        for turn in turns:
+            turn.append_to(self._writer)
+        keys = [{"run": self._run.name, "request_id": turn.request_id} for turn in turns]
+        return body.replace(zip((choice.payload for choice in choices), keys, strict=True)), earlier
+
+    def _flush_soon(self, earlier: list[str]) -> Future[None]:
+        """All replies that arrive during one commit share the next, and hold no thread while they wait."""
+        with self._lock:
+            if self._next_flush is None:
+                self._next_flush = self._flusher.submit(self._flush), []
+            self._next_flush[1].extend(earlier)
+            return self._next_flush[0]
+
+    def _flush(self) -> None:
+        with self._lock:
+            assert self._next_flush
+            (_, earlier), self._next_flush = self._next_flush, None
+        self._writer.flush()
+        if earlier:
+            self._run.delete(earlier)
+
+
+async def _shared(future: Future[None]) -> None:
+    """Wait for a future that others wait for too, so that giving up does not cancel it."""
+    wrapped = asyncio.wrap_future(future)
+    wrapped.add_done_callback(lambda done: done.cancelled() or done.exception())  # no "never retrieved" in the log
+    await asyncio.shield(wrapped)
+
+
+def _with_prompts_of(request: Sequence[bytes], choices: list[Choice]) -> list[Choice]:
+    """The /generate routes take the prompt as ids, and do not send it back. With images, the engine adds to them."""
+    if request and any(choice.prompt_ids is None for choice in choices):
+        with suppress(ValueError, RecursionError):
+            asked = json.loads(b"".join(request))
+            filled = with_prompts(choices, first_of(member(asked, "input_ids"), member(asked, "token_ids")))
+            for choice in filled:
+                choice.token_ids()
+            return filled
+    return choices

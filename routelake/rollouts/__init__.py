@@ -1,0 +1,1 @@
+"""Prompts and sampling, for `routelake record` and `routelake demo`."""

@@ -1,0 +1,1 @@
+"""From the lake to batches: the dataset, the follower and collation."""

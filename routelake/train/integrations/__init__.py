@@ -1,0 +1,1 @@
+"""Routing as each trainer takes it."""

@@ -1,0 +1,1 @@
+"""Forcing recorded experts in a transformers model."""

@@ -1,0 +1,1 @@
+from tests.ingest.conftest import cli, lake, run  # noqa: F401
