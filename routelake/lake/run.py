@@ -3,11 +3,10 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from routelake import validation
-from routelake.errors import IncompleteError, InputError
+from routelake.errors import IncompleteError
 from routelake.lake.catalog.commit_log import Catalog
 from routelake.lake.catalog.snapshot import Positions, Snapshot
 from routelake.lake.format.commit import Kind, of_kind
@@ -20,8 +19,7 @@ from routelake.lake.upkeep.compact import CompactReport, compact
 from routelake.lake.upkeep.delete import delete_requests
 from routelake.lake.upkeep.task_runner import TaskRunner, locally
 from routelake.lake.upkeep.verify import VerifyReport, verify
-from routelake.lake.write import spool
-from routelake.lake.write.batch_queue import BatchQueue, Limits
+from routelake.lake.write.limits import Limits
 from routelake.lake.write.committer import Committer
 from routelake.lake.write.writer import Writer
 from routelake.validation import whole_number
@@ -77,29 +75,16 @@ class Run:
         spool_bytes: int = 8 << 30,
         spool_folder: str | os.PathLike[str] | None = None,
         when_full: Literal["wait", "drop"] = "wait",
+        handle_sigterm: bool | None = None,
     ) -> Writer:
         """A new writer, which first sends what the run's earlier writers left in this machine's spool.
 
         It commits a batch at `batch_bytes` or after `batch_age` seconds. It holds up to `max_bytes` in memory, and up
         to `spool_bytes` on the disk while the store is down or slow. Beyond that `append` waits, or drops the routing.
+        With `handle_sigterm=False`, or ROUTELAKE_HANDLE_SIGTERM=0, it installs no handler that flushes on SIGTERM.
         """
-        source = None if source is None else validation.text("source", source)
-        if when_full not in ("wait", "drop"):
-            raise InputError(f"when_full must be 'wait' or 'drop', not {when_full!r}")
-        limits = Limits(
-            whole_number("batch_bytes", batch_bytes, 1),
-            validation.seconds("batch_age", batch_age),
-            whole_number("max_bytes", max_bytes, 1),
-            whole_number("spool_bytes", spool_bytes),
-        )
-        folder = spool.default_folder() if spool_folder is None else Path(spool_folder)
-        where = self._store, self._manifest
-        return Writer(
-            self,
-            BatchQueue(self.name, Committer(*where), spool.Spool(folder, *where), limits),
-            source,
-            when_full == "drop",
-        )
+        limits = Limits(batch_bytes, batch_age, max_bytes, spool_bytes)
+        return Writer(self, source, limits, spool_folder, when_full, handle_sigterm)
 
     def get(
         self, request_id: str, layers: Iterable[int] | None = None, positions: slice | None = None, timeout: float = 0

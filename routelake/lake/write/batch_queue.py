@@ -17,6 +17,7 @@ from routelake.errors import FormatError, InputError, NotFoundError, StorageErro
 from routelake.lake.format.commit import Kind
 from routelake.lake.format.segment import Segment
 from routelake.lake.write.committer import Batch, Committer, Prepared
+from routelake.lake.write.limits import Limits
 from routelake.lake.write.spool import Spool, SpooledBatch, SpoolFullError
 
 logger = logging.getLogger("routelake")
@@ -38,14 +39,6 @@ class WriterStats:
     retries: int = 0  # failed attempts at a commit; boto3 has retried within each
     dropped_rows: int = 0
     dropped_segments: int = 0  # not even stored as missing
-
-
-@dataclass(frozen=True)
-class Limits:
-    batch_bytes: int
-    batch_age: float
-    max_bytes: int
-    spool_bytes: int
 
 
 @dataclass(eq=False)

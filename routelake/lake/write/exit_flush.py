@@ -9,7 +9,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from routelake.errors import RouteLakeError
+from routelake.errors import InputError, RouteLakeError
 from routelake.lake.write.batch_queue import BatchQueue
 
 logger = logging.getLogger("routelake")
@@ -19,14 +19,27 @@ _open: set[BatchQueue] = set()
 _hooked_pid = 0
 
 
-def watch(queue: BatchQueue) -> None:
+def wants_handler(choice: bool | None) -> bool:
+    """The program's choice, or else the environment's, which is for writers that a library opens."""
+    if choice is None:
+        setting = os.environ.get("ROUTELAKE_HANDLE_SIGTERM", "").strip().lower()
+        if setting not in ("", "0", "1", "false", "true"):
+            raise InputError(f"ROUTELAKE_HANDLE_SIGTERM must be 0 or 1, not {setting!r}")
+        return setting not in ("0", "false")
+    if not isinstance(choice, bool):
+        raise InputError(f"handle_sigterm must be True or False, not {choice!r}")
+    return choice
+
+
+def watch(queue: BatchQueue, handle_sigterm: bool) -> None:
     global _hooked_pid
     _open.add(queue)
     if _hooked_pid != os.getpid():
         _hooked_pid = os.getpid()
         atexit.register(_close_all)
         multiprocessing.util.Finalize(None, _close_all, exitpriority=0)  # a forked Process runs no atexit
-    _swap_handler(signal.SIG_DFL, _on_sigterm)  # a program with a handler of its own decides for itself
+    if handle_sigterm:
+        _swap_handler(signal.SIG_DFL, _on_sigterm)  # a program with a handler of its own decides for itself
 
 
 def forget(queue: BatchQueue) -> None:

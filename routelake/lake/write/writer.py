@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import ArrayLike
@@ -12,8 +13,10 @@ from routelake.errors import InputError
 from routelake.lake.format.commit import Kind
 from routelake.lake.format.packing import PackedRows
 from routelake.lake.format.segment import build_segment
-from routelake.lake.write import exit_flush
+from routelake.lake.write import exit_flush, spool
 from routelake.lake.write.batch_queue import BatchQueue, WriterStats
+from routelake.lake.write.committer import Committer
+from routelake.lake.write.limits import Limits
 
 if TYPE_CHECKING:
     from routelake.lake.run import Run
@@ -24,13 +27,26 @@ _ENTRY_BYTES = 2048  # what the Python objects of one entry take, roughly
 class Writer:
     """Made by `Run.writer`. Safe to share between threads; each process needs its own."""
 
-    def __init__(self, run: "Run", queue: BatchQueue, source: str | None, drops: bool) -> None:
+    def __init__(
+        self,
+        run: "Run",
+        source: str | None,
+        limits: Limits,
+        spool_folder: str | os.PathLike[str] | None,
+        when_full: str,
+        handle_sigterm: bool | None,
+    ) -> None:
+        if when_full not in ("wait", "drop"):
+            raise InputError(f"when_full must be 'wait' or 'drop', not {when_full!r}")
+        handle_sigterm = exit_flush.wants_handler(handle_sigterm)
         self.run = run
-        self._queue = queue
-        self._source = source
-        self._drops = drops
+        self._source = None if source is None else validation.text("source", source)
+        self._drops = when_full == "drop"
         self._pid = os.getpid()
-        exit_flush.watch(queue)
+        where = run._store, run._manifest
+        folder = spool.default_folder() if spool_folder is None else Path(spool_folder)
+        self._queue = BatchQueue(run.name, Committer(*where), spool.Spool(folder, *where), limits)
+        exit_flush.watch(self._queue, handle_sigterm)
 
     @property
     def stats(self) -> WriterStats:
