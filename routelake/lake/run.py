@@ -19,8 +19,8 @@ from routelake.lake.upkeep.compact import CompactReport, compact
 from routelake.lake.upkeep.delete import delete_requests
 from routelake.lake.upkeep.task_runner import TaskRunner, locally
 from routelake.lake.upkeep.verify import VerifyReport, verify
-from routelake.lake.write.limits import Limits
 from routelake.lake.write.committer import Committer
+from routelake.lake.write.limits import Limits
 from routelake.lake.write.writer import Writer
 from routelake.validation import whole_number
 

@@ -2,13 +2,13 @@ import signal
 
 import pytest
 
-from routelake import InputError, ModelShape
+from routelake import InputError, Lake, ModelShape
 
 
 @pytest.fixture
-def run(lake):
+def run(tmp_path):
     before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    yield lake.create_run("run", ModelShape(2, 4, 2))
+    yield Lake(tmp_path).create_run("run", ModelShape(2, 4, 2))
     signal.signal(signal.SIGTERM, before)
 
 
