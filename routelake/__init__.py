@@ -1,5 +1,8 @@
 """A data lake for Mixture-of-Experts routing."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from routelake.errors import (
     ConflictError,
     FormatError,
@@ -10,16 +13,18 @@ from routelake.errors import (
     RouteLakeError,
     StorageError,
 )
-from routelake.lake.lake import Lake
-from routelake.lake.routing import Routing
-from routelake.lake.run import Run
-from routelake.lake.shape import ModelShape
-from routelake.lake.upkeep.compact import CompactReport
-from routelake.lake.upkeep.gc import GcReport
-from routelake.lake.upkeep.verify import VerifyReport
-from routelake.lake.write.batch_queue import WriterStats
-from routelake.lake.write.writer import Writer
-from routelake.query import connect
+
+if TYPE_CHECKING:
+    from routelake.lake.lake import Lake
+    from routelake.lake.routing import Routing
+    from routelake.lake.run import Run
+    from routelake.lake.shape import ModelShape
+    from routelake.lake.upkeep.compact import CompactReport
+    from routelake.lake.upkeep.gc import GcReport
+    from routelake.lake.upkeep.verify import VerifyReport
+    from routelake.lake.write.batch_queue import WriterStats
+    from routelake.lake.write.writer import Writer
+    from routelake.query import connect
 
 __all__ = [
     "CompactReport",
@@ -41,3 +46,28 @@ __all__ = [
     "WriterStats",
     "connect",
 ]
+
+# Every process of vLLM and SGLang imports this package for its entry points, so the rest loads on first use.
+_HOMES = {
+    "CompactReport": "routelake.lake.upkeep.compact",
+    "GcReport": "routelake.lake.upkeep.gc",
+    "Lake": "routelake.lake.lake",
+    "ModelShape": "routelake.lake.shape",
+    "Routing": "routelake.lake.routing",
+    "Run": "routelake.lake.run",
+    "VerifyReport": "routelake.lake.upkeep.verify",
+    "Writer": "routelake.lake.write.writer",
+    "WriterStats": "routelake.lake.write.batch_queue",
+    "connect": "routelake.query",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'routelake' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

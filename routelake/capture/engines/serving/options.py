@@ -1,0 +1,70 @@
+"""The one option that turns a plugin on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from routelake import validation
+from routelake.errors import InputError, NotFoundError
+from routelake.lake.lake import Lake
+from routelake.lake.run import Run
+from routelake.lake.shape import ModelShape
+
+_WRITER_OPTIONS = ("source", "batch_bytes", "batch_age", "max_bytes", "spool_bytes", "spool_folder")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    lake: str
+    run: str
+    rollup_labels: tuple[str, ...] | None = None
+    only_tagged: bool = False  # leave out the requests that carry no tags, such as health checks and evaluations
+    staging_bytes: int | None = None
+    source: str | None = None
+    batch_bytes: int | None = None
+    batch_age: float | None = None
+    max_bytes: int | None = None
+    spool_bytes: int | None = None
+    spool_folder: str | None = None
+
+    @classmethod
+    def read(cls, given: Any) -> Self:
+        given = known_keys("routelake's option", given, [field.name for field in fields(cls)])
+        for name in ("lake", "run"):
+            if name not in given:
+                raise InputError(f"routelake's option needs both a lake and a run, and has no {name!r}")
+            given[name] = validation.text(name, given[name])
+        if "rollup_labels" in given:
+            given["rollup_labels"] = tuple(validation.texts("rollup_labels", given["rollup_labels"]))
+        return cls(**given | {"only_tagged": flag("only_tagged", given.get("only_tagged", False))})
+
+    def open_run(self, shape: ModelShape, model: str) -> Run:
+        """Create the run, or check that it has this shape. A model's folder may differ from start to start."""
+        lake = Lake(self.lake)
+        try:
+            lake.run(self.run)
+        except NotFoundError:
+            try:
+                return lake.create_run(self.run, shape, model=model, rollup_labels=self.rollup_labels)
+            except InputError:  # another engine has just made it, or the call below names the cause again
+                pass
+        return lake.create_run(self.run, shape, rollup_labels=self.rollup_labels)
+
+    def for_writer(self) -> dict[str, Any]:
+        return {name: value for name in _WRITER_OPTIONS if (value := getattr(self, name)) is not None}
+
+
+def known_keys(what: str, given: Any, names: list[str]) -> dict[str, Any]:
+    """The members of a JSON object that are not null."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"{what} must be a JSON object, not {given!r}")
+    for name in given:
+        if name not in names:
+            raise InputError(f"{what} has no {name!r}; it takes {', '.join(names)}")
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise InputError(f"{name} must be true or false, not {value!r}")
+    return bool(value)
