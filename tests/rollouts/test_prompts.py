@@ -24,6 +24,7 @@ SAVED_AS = {
     "plain": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank-lines": lambda text: f"\n \n{text}\n\n".encode(),
     "fenced": lambda text: f"```text\n{text}```\n".encode(),
@@ -63,6 +64,13 @@ def test_options_name_the_column_and_the_encoding(read):
     assert read("p.csv", "Frage;text\nWas é?;x\n".encode("cp1252"), column="frage", encoding="cp1252") == [
         Prompt("Was é?", {"text": "x"})
     ]
+
+
+def test_a_byte_order_mark_outranks_the_named_encoding_and_nothing_else_does(read):
+    assert read("p.txt", "é".encode("utf-8-sig"), encoding="cp1252") == [Prompt("é")]
+    assert read("p.txt", "一二\n".encode("utf-16-le"), encoding="utf-16-le") == [Prompt("一二")]
+    with pytest.raises(InputError, match="--encoding"):  # its first bytes look like big-endian text
+        read("p.txt", "一二\n".encode("utf-16-le"))
 
 
 @pytest.mark.parametrize(

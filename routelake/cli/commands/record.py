@@ -23,7 +23,9 @@ def record(
     lake: LakeUrl,
     run: RunName,
     model: ModelName,
-    prompts: Annotated[Path, typer.Option(help="Text, JSON Lines or CSV. Other columns become labels.")],
+    prompts: Annotated[
+        Path, typer.Option(help="Text, JSON Lines, CSV, Parquet or a folder of Parquet. Other columns become labels.")
+    ],
     samples: Annotated[int, typer.Option(min=1, help="Rollouts for each prompt.")] = 1,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
     dtype: DtypeOption = Dtype.AUTO,
@@ -38,10 +40,11 @@ def record(
     chat: Annotated[bool, typer.Option(help="Apply the model's chat template, if it has one.")] = True,
     prompt_column: Annotated[str | None, typer.Option(help="The column that holds the prompts.")] = None,
     encoding: Annotated[str | None, typer.Option(help="The prompts' encoding, if not Unicode.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Take only this many prompts, from the start.")] = None,
 ) -> None:
     """Sample rollouts from a transformers MoE, and record their routing."""
     # What can fail quickly fails before the model loads.
-    loaded = read_prompts(prompts, prompt_column, encoding)
+    loaded = read_prompts(prompts, prompt_column, encoding, limit)
     validation.text("--run", run)
     opened = Lake(lake)
     opened.runs()
