@@ -43,7 +43,8 @@ def _decode(data: bytes, encoding: str | None) -> str:
     except LookupError:
         raise InputError(f"there is no encoding {encoding!r}") from None
     if "\0" in text:
-        raise InputError(f"this is not {encoding} text; {hint}")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"line {line} holds a NUL, so this is not {encoding} text; {hint}")
     return re.sub("\r\r\n|\r\n?", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
 
 

@@ -1,6 +1,8 @@
 import shlex
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -45,6 +47,17 @@ def test_recording_again_adds_requests_of_its_own(record, routelake_cli, tmp_pat
         "sql", tmp_path / "lake", "SELECT status, count(*) FROM requests GROUP BY ALL", "--format", "csv"
     )
     assert statuses.out.split()[1:] == ["complete,12"]
+
+
+def test_record_samples_from_the_first_chats_of_a_parquet_data_set(record, model, tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": text}], "extra_info": {"split": "train"}} for text in "abc"]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "train.parquet")
+    assert record("--prompts", tmp_path / "train.parquet", "--limit", 2).status == 0
+    run, tokenizer = routelake.Lake(tmp_path / "lake").run("r"), AutoTokenizer.from_pretrained(model)
+    routings = run.get_many(run.request_ids())
+    assert [tokenizer.decode(routing.token_ids[~routing.sampled]) for routing in routings] == ["Q:aA:", "Q:bA:"]
+    splits = routelake.connect(tmp_path / "lake").sql("SELECT labels['extra_info'] ->> 'split' FROM requests")
+    assert splits.fetchall() == [("train",)] * 2
 
 
 def test_what_cannot_be_recorded_gets_one_line_and_leaves_no_run(record, tmp_path):

@@ -78,6 +78,7 @@ def test_a_byte_order_mark_outranks_the_named_encoding_and_nothing_else_does(rea
     [
         ("p.txt", "\n\n", "holds no prompts"),
         ("p.txt", b"ok\ncaf\xe9\n", "line 2 is not utf-8; .* --encoding"),
+        ("p.txt", b"ok\nno\0\n", "line 2 holds a NUL"),
         ("p.xlsx", b"PK\x03\x04", "a workbook"),
         ("p.csv", "a,b\n1,2\n", "no header names a column 'prompt'"),
         ("p.csv", "prompt\nfine\none, two\n", "line 3 has 2 cells"),
