@@ -71,11 +71,15 @@ def seconds(name: str, value: Any) -> float:
     return duration
 
 
+def from_tensor(tensor: Any) -> Any:
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+
+
 def array(name: str, value: Any, kinds: str) -> NDArray[Any]:
     """A list, an array or a tensor on any device, as an array whose dtype is of one of numpy's `kinds`."""
     if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = (value.float() if value.is_floating_point() else value).numpy()
+        value = from_tensor(value)
     try:
         values = np.asarray(value)
     except ValueError as error:

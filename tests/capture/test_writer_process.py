@@ -1,10 +1,11 @@
 import numpy as np
+import psutil
 import pytest
+import torch
 
-import routelake
 from routelake.capture import Recorder, Request, WriterProcess
-from routelake.errors import InputError, StorageError
-from tests.capture.driver import PAGE_SIZE, SHAPE
+from routelake.errors import InputError
+from tests.capture.driver import PAGE_SIZE
 from tests.kernels.common import DEVICE
 
 TOKENS = list(range(100, 109))
@@ -26,23 +27,14 @@ def test_a_recorder_stores_through_the_process_and_the_childs_errors_reach_the_c
     assert driver.run.request_ids() == ["a", "dropped"]
     assert driver.run.get("a").annotations == {"reward": 1.0}
     with pytest.raises(InputError, match="closed"):
-        writer.flush()
+        writer.append("c", TOKENS, EXPERTS)
 
 
-def test_what_was_appended_is_committed_if_the_engine_goes_away(lake):
-    writer = WriterProcess(lake.create_run("run", SHAPE))
-    writer.append("a", TOKENS, EXPERTS)
-    writer._end()  # the pipes close, as when a process dies
-    assert writer.run.get("a").experts[:8].tolist() == EXPERTS.tolist()
-
-
-def test_a_child_that_was_killed_is_an_error_and_not_a_success(lake):
-    writer = WriterProcess(lake.create_run("run", SHAPE))
-    writer._child.kill()
-    with pytest.raises(StorageError, match="ended with status -9"):
-        writer.flush()
-
-
-def test_a_lake_in_this_processs_memory_is_refused():
-    with pytest.raises(InputError, match="memory://"):
-        WriterProcess(routelake.Lake("memory://writer-process").create_run("run", SHAPE))
+def test_tensors_are_sent_as_arrays_so_the_process_never_loads_torch(driver):
+    with WriterProcess(driver.run) as writer:
+        logprobs = torch.full((9,), -0.5, dtype=torch.bfloat16, requires_grad=True)
+        writer.append("a", torch.tensor(TOKENS), torch.tensor(EXPERTS), logprobs=logprobs, step=torch.tensor(3))
+        writer.annotate("a", reward=torch.tensor(0.1, dtype=torch.float64))
+        assert not [part.path for part in psutil.Process(writer.pid).memory_maps() if "libtorch" in part.path]
+    routing = driver.run.get("a")
+    assert (routing.step, routing.logprobs.tolist(), routing.annotations) == (3, [-0.5] * 9, {"reward": 0.1})

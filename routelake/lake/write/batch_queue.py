@@ -4,12 +4,14 @@ One thread commits them in order, two encode the next ones meanwhile, and one sp
 """
 
 import logging
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from itertools import islice
 from typing import Any
 
@@ -23,6 +25,7 @@ from routelake.lake.write.spool import Spool, SpooledBatch, SpoolFullError
 logger = logging.getLogger("routelake")
 
 SLOW_SECONDS = 5.0  # a batch that has been due this long goes to the spool, as all do while the store is failing
+_SPOOL_SECONDS = 15.0  # how long past its timeout a flush waits for a disk that is slow too
 _HALT_SECONDS = 3.0  # a thread that takes longer is waiting for the network, where it does no harm
 _ENCODED_AHEAD = 2  # batches; with one, cores stand idle while its largest bucket is finished
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 30.0
@@ -41,17 +44,62 @@ class WriterStats:
     dropped_segments: int = 0  # not even stored as missing
 
 
+class _State(Enum):
+    """Of the queue."""
+
+    OPEN = auto()
+    PAUSED = auto()  # the process is dying of SIGTERM: `add` waits, since it could not keep what it took
+    CLOSED = auto()  # `add` is refused, and the threads end once all is committed
+    HALTED = auto()  # the interpreter is exiting: the threads end now
+
+
+class _Stage(Enum):
+    """Of a batch. It only moves down this list, and may skip stages."""
+
+    FILLING = auto()  # it takes more entries; only the last batch does
+    FULL = auto()
+    ENCODING = auto()  # a thread has taken it, to encode it ahead of its turn
+    SPOOLED = auto()  # it has left the memory
+    COMMITTED = auto()
+
+
 @dataclass(eq=False)
 class _Item:
-    due: float
+    due: float  # when to commit it
+    stage: _Stage = _Stage.FILLING
+    spool_by: float = math.inf  # set by a flush with a timeout
     batch: Batch | None = field(default_factory=Batch)  # None once it is only in the spool
     nbytes: int = 0  # in memory
-    closed: bool = False  # it takes no more entries
     spooled: SpooledBatch | None = None
     prepared: Prepared | None = None
-    encoded_ahead: bool = False
-    done: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)  # orders spooling against the put of the commit
+
+    def stop_filling(self) -> None:
+        if self.stage is _Stage.FILLING:
+            self.stage = _Stage.FULL
+
+
+@dataclass
+class _Attempts:
+    """The attempts at commits, numbered from 1, and the back-off between those that fail."""
+
+    begun: int = 0
+    awaited: int = 0  # a flush waits for this one, so no back-off comes before it
+    failed: int = 0  # the one that raised `error`
+    error: Exception | None = None  # of the last to end
+    backoff: float = 0.0
+    retry_at: float = 0.0
+
+    def next_at(self) -> float:
+        return self.retry_at if self.begun >= self.awaited else 0.0
+
+    def fail(self, error: Exception) -> None:
+        self.failed, self.error = self.begun, error
+        self.backoff = min(2 * self.backoff, _MAX_BACKOFF) or _FIRST_BACKOFF
+        self.retry_at = time.monotonic() + self.backoff
+
+    def succeed(self) -> None:
+        self.error, self.backoff, self.retry_at = None, 0.0, 0.0
 
 
 class BatchQueue:
@@ -59,18 +107,17 @@ class BatchQueue:
         self._run, self._committer, self._spool, self._limits = run, committer, spool, limits
         self._changed = threading.Condition()  # guards all below
         now = time.monotonic()
-        self._queue = deque(_Item(now, None, closed=True, spooled=s, prepared=s.prepared()) for s in spool.adopt())
+        self._queue = deque(
+            _Item(now, _Stage.SPOOLED, batch=None, spooled=left, prepared=left.prepared()) for left in spool.adopt()
+        )
+        self._state = _State.OPEN
         self._memory_bytes = 0
         self._spool_bytes = sum(item.spooled.size for item in self._queue if item.spooled)
         self._stats = WriterStats()
-        self._attempts = 0
-        self._failure: tuple[int, Exception] | None = None  # the last attempt to end, if it failed
+        self._attempts = _Attempts()
         self._lost: FormatError | None = None  # for the next flush to report
-        self._retry_at = 0.0
-        self._retry_through = 0  # a flush waits for this attempt, so no back-off comes before it
         self._spool_full: str | None = None  # why, until there is reason to try again
         self._warned_full = False
-        self._closed = self._halted = False
         self._threads: list[threading.Thread] = []
         if self._queue:
             logger.warning("run %r: sending %d batches that an earlier writer left in the spool", run, len(self._queue))
@@ -96,10 +143,12 @@ class BatchQueue:
         with self._changed:
             limit = self._limits.max_bytes * (2 if reserve else 1)
             while True:
-                if self._closed:
+                while self._state is _State.PAUSED:
+                    self._changed.wait()
+                if self._state is not _State.OPEN:
                     raise InputError("the writer is closed")
-                if self._failure and isinstance(self._failure[1], NotFoundError):
-                    raise NotFoundError(str(self._failure[1]))
+                if isinstance(self._attempts.error, NotFoundError):
+                    raise NotFoundError(str(self._attempts.error))
                 if not self._memory_bytes or self._memory_bytes + nbytes <= limit:
                     break
                 self._make_due()
@@ -115,7 +164,7 @@ class BatchQueue:
             self._memory_bytes += nbytes
             if tail.nbytes >= self._limits.batch_bytes:
                 self._make_due()
-                tail.closed = True
+                tail.stop_filling()
                 self._changed.notify_all()
             self._start()
             return True
@@ -123,41 +172,54 @@ class BatchQueue:
     def close(self) -> None:
         """Take no more entries, and seal the writer with its last commit."""
         with self._changed:
-            if self._threads and not self._closed:
-                tail, batch = self._tail()
-                batch.entries.append({"kind": Kind.SEAL})
-                tail.closed = True
-                self._make_due()
-            self._closed = True
+            if self._state in (_State.OPEN, _State.PAUSED):
+                if self._threads:
+                    tail, batch = self._tail()
+                    batch.entries.append({"kind": Kind.SEAL})
+                    tail.stop_filling()
+                    self._make_due()
+                self._state = _State.CLOSED
+                self._changed.notify_all()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Commit what is queued, and let every `add` wait."""
+        self._switch(_State.OPEN, _State.PAUSED)
+        try:
+            yield
+        finally:
+            self._switch(_State.PAUSED, _State.OPEN)
 
     def halt(self) -> None:
         """Stop trying, at the exit. A thread that is still inside Arrow when Python ends aborts the process."""
         with self._changed:
-            self._halted = True
+            self._state = _State.HALTED
             self._changed.notify_all()
         deadline = time.monotonic() + _HALT_SECONDS
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def flush(self, patience: float | None = None) -> None:
-        """Wait until all that is queued is committed. Raise once the store has failed and the spool has had its turn.
+    def flush(self, timeout: float) -> None:
+        """Wait until all that is queued is committed.
 
-        With `patience`, a store that is only slow counts as failed, and no wait is longer than that many seconds.
+        Raise once the store has failed or the time is up, and the spool has had its turn.
         """
-        begun = time.monotonic()
+        now = time.monotonic()
+        deadline = now + timeout
         with self._changed:
-            waiting, attempts = list(self._queue), self._attempts
+            waiting, earlier = list(self._queue), self._attempts.begun
+            for item in waiting:  # early, so that the spool is done at the deadline
+                item.spool_by = min(item.spool_by, now + timeout / 2)
             self._make_due()
-            self._retry_through = attempts + 1
+            self._attempts.awaited = earlier + 1
             self._changed.notify_all()
-            while waiting and not waiting[-1].done:
-                failure = self._failure[1] if self._failure and self._failure[0] > attempts else None
-                in_memory = sum(item.nbytes for item in waiting if not item.done)
-                waited = 0.0 if patience is None else time.monotonic() - begun
-                settled = not in_memory or self._spool_full or waited > (patience or 0.0)
-                if self._halted or (settled and (failure or waited > SLOW_SECONDS)):
-                    raise StorageError(f"{failure or 'the store is slow'}; {self._held(in_memory)}") from failure
-                self._changed.wait(None if patience is None else 0.1)
+            while waiting and waiting[-1].stage is not _Stage.COMMITTED:
+                error = self._attempts.error if self._attempts.failed > earlier else None
+                in_memory = sum(item.nbytes for item in waiting if item.stage is not _Stage.COMMITTED)
+                spooling = in_memory and not self._spool_full
+                give_up_at = deadline + _SPOOL_SECONDS if spooling else 0.0 if error else deadline
+                if self._state is _State.HALTED or self._wait_until(give_up_at):
+                    raise StorageError(f"{error or 'the store is slow'}; {self._held(in_memory)}") from error
             if self._lost:
                 lost, self._lost = self._lost, None
                 raise lost
@@ -170,8 +232,15 @@ class BatchQueue:
             )
         return f"the data is in the spool, {self._spool.folder}, for this writer or the run's next one here to send"
 
+    def _switch(self, old: _State, new: _State) -> None:
+        with self._changed:
+            if self._state is old:
+                self._state = new
+                self._make_due()
+                self._changed.notify_all()
+
     def _tail(self) -> tuple[_Item, Batch]:
-        if not self._queue or self._queue[-1].closed:
+        if not self._queue or self._queue[-1].stage is not _Stage.FILLING:
             self._queue.append(_Item(time.monotonic() + self._limits.batch_age))
             self._changed.notify_all()
         tail = self._queue[-1]
@@ -196,41 +265,36 @@ class BatchQueue:
                 self._threads[-1].start()
 
     def _has_work(self) -> bool:
-        return not self._halted and (bool(self._queue) or not self._closed)
+        return bool(self._queue) if self._state is _State.CLOSED else self._state is not _State.HALTED
 
-    def _wait_until(self, moment: float | None) -> bool:
+    def _wait_until(self, moment: float) -> bool:
         """True if the moment has come. Otherwise wait for it, or for any change."""
-        left = None if moment is None else moment - time.monotonic()
-        if left is not None and left <= 0:
+        if (left := moment - time.monotonic()) <= 0:
             return True
-        self._changed.wait(left and min(left, threading.TIMEOUT_MAX))
+        self._changed.wait(min(left, threading.TIMEOUT_MAX))
         return False
 
     def _commit_all(self) -> None:
-        backoff = _FIRST_BACKOFF
         while item := self._next_to_commit():
             try:
                 self._send(item)
             except Exception as error:  # whatever it is, the batch stays, and `flush` reports it
                 with self._changed:
-                    if self._failure is None:
+                    if self._attempts.error is None:
                         logger.warning("run %r: a commit failed and will be retried: %s", self._run, error)
-                    self._failure, self._spool_full = (self._attempts, error), None  # the disk gets another try too
+                    self._attempts.fail(error)
+                    self._spool_full = None  # the disk gets another try too
                     self._stats = replace(self._stats, retries=self._stats.retries + 1)
-                    self._retry_at = time.monotonic() + backoff
                     self._changed.notify_all()
-                backoff = min(2 * backoff, _MAX_BACKOFF)
             else:
                 self._retire(item)
-                backoff = _FIRST_BACKOFF
 
     def _next_to_commit(self) -> _Item | None:
         with self._changed:
             while self._has_work():
-                pause = self._retry_at if self._attempts >= self._retry_through else 0.0
-                if self._wait_until(max(self._queue[0].due, pause) if self._queue else None):
-                    self._attempts += 1
-                    self._queue[0].closed = True
+                if self._wait_until(max(self._queue[0].due, self._attempts.next_at()) if self._queue else math.inf):
+                    self._attempts.begun += 1
+                    self._queue[0].stop_filling()
                     return self._queue[0]
             return None
 
@@ -256,7 +320,7 @@ class BatchQueue:
             self._lost = FormatError(f"a batch is lost: {error}")
             return None
         with self._changed:  # the spool keeps no seal, which would be wrong in another writer's hands
-            if self._closed and item is self._queue[-1]:
+            if self._state is _State.CLOSED and item is self._queue[-1]:
                 batch.entries.append({"kind": Kind.SEAL})
         return batch if batch.segments or batch.entries else None
 
@@ -265,11 +329,12 @@ class BatchQueue:
             if item.spooled:
                 item.spooled.remove()
             with self._changed:
-                item.done, item.batch, item.prepared = True, None, None
+                item.stage, item.batch, item.prepared = _Stage.COMMITTED, None, None
                 self._queue.popleft()
                 self._memory_bytes -= item.nbytes
                 self._spool_bytes -= item.spooled.size if item.spooled else 0
-                self._failure, self._spool_full, self._retry_at = None, None, 0.0
+                self._attempts.succeed()
+                self._spool_full = None
                 seconds = time.monotonic() - item.due
                 self._stats = replace(
                     self._stats,
@@ -291,8 +356,8 @@ class BatchQueue:
         with self._changed:
             while self._has_work():
                 for item in islice(self._queue, 1, 1 + _ENCODED_AHEAD):
-                    if item.closed and item.batch and not item.encoded_ahead:
-                        item.encoded_ahead = True
+                    if item.stage is _Stage.FULL:
+                        item.stage = _Stage.ENCODING
                         return item.batch
                 self._changed.wait()
             return None
@@ -309,8 +374,8 @@ class BatchQueue:
                 item = None if self._spool_full else next((item for item in self._queue if item.batch), None)
                 if item is None:
                     self._changed.wait()
-                elif self._wait_until(item.due + (0 if self._failure else SLOW_SECONDS)):
-                    item.closed = True
+                elif self._wait_until(min(item.due + (0 if self._attempts.error else SLOW_SECONDS), item.spool_by)):
+                    item.stop_filling()
                     return item
             return None
 
@@ -328,6 +393,5 @@ class BatchQueue:
         with self._changed:
             self._memory_bytes -= item.nbytes
             self._spool_bytes += spooled.size
-            item.spooled = spooled
-            item.batch, item.nbytes = None, 0
+            item.stage, item.spooled, item.batch, item.nbytes = _Stage.SPOOLED, spooled, None, 0
             self._changed.notify_all()

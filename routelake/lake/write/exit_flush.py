@@ -6,15 +6,15 @@ import multiprocessing.util
 import os
 import signal
 import threading
-from contextlib import suppress
+import time
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from routelake.errors import InputError, RouteLakeError
-from routelake.lake.write.batch_queue import BatchQueue
+from routelake.lake.write.batch_queue import SLOW_SECONDS, BatchQueue
 
 logger = logging.getLogger("routelake")
 
-_PATIENCE = 20.0  # seconds; Kubernetes and Slurm send SIGKILL 30 after SIGTERM, by default
 _open: set[BatchQueue] = set()
 _hooked_pid = 0
 
@@ -54,32 +54,38 @@ def _swap_handler(old: Any, new: Any) -> None:
             signal.signal(signal.SIGTERM, new)
 
 
-def _flush_all() -> None:
-    for queue in list(_open):
+def _flush(queues: list[BatchQueue]) -> None:
+    """Commit for a few seconds, and spool the rest: Kubernetes and Slurm send SIGKILL 30 s after SIGTERM."""
+    deadline = time.monotonic() + SLOW_SECONDS
+    for queue in queues:
         try:
-            queue.flush(_PATIENCE)
+            queue.flush(max(deadline - time.monotonic(), 0))
         except RouteLakeError as error:
             logger.error("not all routing was committed before the exit: %s", error)
-        _open.discard(queue)
 
 
 def _close_all() -> None:
     queues = list(_open)
     for queue in queues:
         queue.close()
-    _flush_all()
+    _flush(queues)
     for queue in queues:
         queue.halt()
+        _open.discard(queue)
 
 
 def _on_sigterm(*_: object) -> None:
     """Flush, then die of the signal as before. The main thread may be inside `append`, so another does the work."""
 
     def flush_and_die() -> None:
-        try:
-            _flush_all()
-        finally:
-            os.kill(os.getpid(), signal.SIGTERM)
+        queues = list(_open)
+        with ExitStack() as pauses:  # they end only in a container's first process, which SIGTERM does not kill
+            try:
+                for queue in queues:
+                    pauses.enter_context(queue.paused())
+                _flush(queues)
+            finally:
+                os.kill(os.getpid(), signal.SIGTERM)
 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=flush_and_die, name="routelake-sigterm").start()

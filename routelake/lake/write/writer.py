@@ -1,6 +1,7 @@
 """The writer: checks each append, and hands it to the queue, which fuses and commits in the background."""
 
 import asyncio
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -112,18 +113,22 @@ class Writer:
         entry = {"kind": Kind.ANNOTATION, "request_id": request_id, "annotations": annotations}
         self._own_queue().add(entry, _ENTRY_BYTES, reserve=True)
 
-    def flush(self) -> None:
-        """Return once all that was appended is committed. If it raises, the data is kept and tried again."""
-        self._own_queue().flush()
+    def flush(self, timeout: float | None = None) -> None:
+        """Return once all that was appended is committed. If it raises, the data is kept and tried again.
 
-    async def aflush(self) -> None:
+        After `timeout` seconds it puts what is not yet committed in the spool, and raises StorageError.
+        """
+        self._own_queue().flush(_checked(timeout))
+
+    async def aflush(self, timeout: float | None = None) -> None:
         """`flush` for an event loop."""
-        await asyncio.to_thread(self.flush)
+        await asyncio.to_thread(self.flush, timeout)
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         """Flush, and tell readers that this writer is done. If it raises, it can be called again."""
+        timeout = _checked(timeout)
         self._own_queue().close()
-        self.flush()
+        self._queue.flush(timeout)
         exit_flush.forget(self._queue)
 
     def __enter__(self) -> Self:
@@ -136,3 +141,7 @@ class Writer:
         if os.getpid() != self._pid:
             raise InputError("this writer was made before a fork: call run.writer() in each process")
         return self._queue
+
+
+def _checked(timeout: float | None) -> float:
+    return math.inf if timeout is None else validation.seconds("timeout", timeout)

@@ -213,7 +213,7 @@ def test_a_spool_that_breaks_in_any_way_fails_the_flush_and_does_not_hang_it(run
     with run.writer() as writer:
         writer.append("a", tokens(6), rows(5))
         with pytest.raises(StorageError, match=r"only in memory, not in the spool \(MemoryError"):
-            writer._queue.flush(patience=5)
+            writer.flush(timeout=5)
         gate.refuses = False
     assert run.request_ids() == ["a"]
 
@@ -235,7 +235,7 @@ def test_a_spooled_batch_is_sent_once_though_its_disk_turns_read_only_or_files_r
     with monkeypatch.context() as patch:
         patch.setattr(Path, method, refuse)
         with pytest.raises(StorageError, match="Too many open files") if code == errno.EMFILE else nullcontext():
-            writer._queue.flush(patience=10)
+            writer.flush(timeout=10)
     writer.close()
     run.writer().close()
     assert len(run.segments("a")) == 1
