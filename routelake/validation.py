@@ -42,6 +42,12 @@ def labels(values: Any) -> tuple[tuple[str, str], ...]:
     return tuple(sorted((name, label(f"label {name!r}", value)) for name, value in pairs))
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def whole_number(name: str, value: Any, low: int = 0, high: int = 2**63 - 1) -> int:
     """Return `value` as an int within [low, high], or say what is wrong with it."""
     try:

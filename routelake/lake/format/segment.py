@@ -4,10 +4,9 @@ Letters: N tokens in the whole sequence so far, R rows of routing.
 """
 
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +16,12 @@ from routelake.errors import InputError
 from routelake.lake.format import packing
 from routelake.lake.format.expert_ids import checked_experts
 from routelake.lake.format.manifest import Manifest
+from routelake.lake.format.metadata import SegmentMetadata
 from routelake.lake.format.packing import PackedRows
 from routelake.validation import whole_number
 
 UNKNOWN = -1  # a token id or a policy version in memory; NULL on disk
 MAX_TOKENS = 2**31 - 1
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -83,25 +81,11 @@ def runs_of(mask: NDArray[np.bool_], offset: int = 0) -> tuple[tuple[int, int], 
 
 
 def build_segment(
-    manifest: Manifest,
-    request_id: str,
-    token_ids: Any,
-    experts: Any,
-    *,
-    start: Any,
-    prompt_tokens: Any,
-    cached_tokens: Any,
-    logprobs: Any,
-    step: Any,
-    policy_version: Any,
-    group: Any,
-    labels: Any,
-    final: Any,
-    finish_reason: Any,
-    missing_reason: Any,
-    source: str | None,
+    manifest: Manifest, request_id: str, token_ids: Any, experts: Any, /, source: str | None = None, **keywords: Any
 ) -> Segment:
-    start = whole_number("start", start, 0, MAX_TOKENS)
+    """The `keywords` are the fields of `SegmentMetadata`."""
+    given = SegmentMetadata(**keywords)
+    start = whole_number("start", given.start, 0, MAX_TOKENS)
     rows = _rows(experts, manifest, start)
     num_rows = len(rows.valid)
     ids = None if token_ids is None else validation.token_ids(token_ids)
@@ -114,11 +98,8 @@ def build_segment(
             f"({stop - start} after a teacher-forced pass), not {num_rows}"
         )
     start = min(start, stop - 1)  # a segment that brings no rows still holds the last token
-    if not isinstance(final, bool | np.bool_):
-        raise InputError(f"final must be True or False, not {final!r}")
-    if prompt_tokens is not None:
-        prompt_tokens = whole_number("prompt_tokens", prompt_tokens, 0, stop)
-    versions, policy_text = _versions(policy_version, num_rows, stop - start)
+    prompt_tokens = None if given.prompt_tokens is None else whole_number("prompt_tokens", given.prompt_tokens, 0, stop)
+    versions, policy_text = _versions(given.policy_version, num_rows, stop - start)
     newest = int(versions.max())
     info = SegmentInfo(
         request_id=request_id,
@@ -126,26 +107,17 @@ def build_segment(
         stop=stop,
         num_rows=num_rows,
         missing=runs_of(~rows.valid, start),
-        missing_reason=_optional(validation.label, "missing_reason", missing_reason),
         prefix_crc=None if ids is None else token_crc(ids[:start]),
         prompt_tokens=prompt_tokens,
-        cached_tokens=whole_number("cached_tokens", cached_tokens or 0, 0, stop),
-        step=_optional(whole_number, "step", step),
+        cached_tokens=whole_number("cached_tokens", given.cached_tokens or 0, 0, stop),
         policy_version=None if newest == UNKNOWN else newest,
         policy_text=policy_text,
-        group_id=_optional(validation.label, "group", group),
-        labels=() if labels is None else validation.labels(labels),
-        final=bool(final),
-        finish_reason=_optional(validation.label, "finish_reason", finish_reason),
         source=source,
         captured_at=datetime.now(UTC),
+        **given.columns(),
     )
     own_ids = np.full(stop - start, UNKNOWN, np.int32) if ids is None else ids[start:].copy()
-    return Segment(info, own_ids, _logprobs(logprobs, info), versions, rows)
-
-
-def _optional(check: Callable[[str, Any], Value], name: str, value: Any) -> Value | None:
-    return None if value is None else check(name, value)
+    return Segment(info, own_ids, _logprobs(given.logprobs, info), versions, rows)
 
 
 def _rows(experts: Any, manifest: Manifest, start: int) -> PackedRows:

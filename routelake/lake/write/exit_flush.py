@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from routelake import validation
 from routelake.errors import InputError, RouteLakeError
 from routelake.lake.write.batch_queue import SLOW_SECONDS, BatchQueue
 
@@ -26,9 +27,7 @@ def wants_handler(choice: bool | None) -> bool:
         if setting not in ("", "0", "1", "false", "true"):
             raise InputError(f"ROUTELAKE_HANDLE_SIGTERM must be 0 or 1, not {setting!r}")
         return setting not in ("0", "false")
-    if not isinstance(choice, bool):
-        raise InputError(f"handle_sigterm must be True or False, not {choice!r}")
-    return choice
+    return validation.flag("handle_sigterm", choice)
 
 
 def watch(queue: BatchQueue, handle_sigterm: bool) -> None:

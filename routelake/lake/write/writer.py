@@ -3,7 +3,6 @@
 import asyncio
 import math
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike
 from routelake import validation
 from routelake.errors import InputError
 from routelake.lake.format.commit import Kind
+from routelake.lake.format.metadata import SegmentMetadata, takes_keywords_of
 from routelake.lake.format.packing import PackedRows
 from routelake.lake.format.segment import build_segment
 from routelake.lake.write import exit_flush, spool
@@ -53,48 +53,18 @@ class Writer:
     def stats(self) -> WriterStats:
         return self._own_queue().stats()
 
+    @takes_keywords_of(SegmentMetadata)
     def append(
-        self,
-        request_id: str,
-        token_ids: ArrayLike | None,
-        experts: ArrayLike | PackedRows,
-        *,
-        start: int = 0,
-        prompt_tokens: int | None = None,
-        cached_tokens: int = 0,
-        logprobs: ArrayLike | None = None,
-        step: int | None = None,
-        policy_version: ArrayLike | str | None = None,
-        group: str | int | None = None,
-        labels: Mapping[str, Any] | None = None,
-        final: bool = True,
-        finish_reason: str | None = None,
-        missing_reason: str | None = None,
+        self, request_id: str, token_ids: ArrayLike | None, experts: ArrayLike | PackedRows, **metadata: Any
     ) -> None:
         """Add a segment: the whole sequence so far [N], and its routing from `start` on [N - 1 - start, layers, K].
 
-        The arrays are checked and copied before this returns. It blocks only while the writer is full.
+        The keywords are the fields of `SegmentMetadata`. The arrays are checked and copied before this returns.
+        It blocks only while the writer is full.
         """
         request_id = validation.text("request_id", request_id)
         try:
-            segment = build_segment(
-                self.run._manifest,
-                request_id,
-                token_ids,
-                experts,
-                start=start,
-                prompt_tokens=prompt_tokens,
-                cached_tokens=cached_tokens,
-                logprobs=logprobs,
-                step=step,
-                policy_version=policy_version,
-                group=group,
-                labels=labels,
-                final=final,
-                finish_reason=finish_reason,
-                missing_reason=missing_reason,
-                source=self._source,
-            )
+            segment = build_segment(self.run._manifest, request_id, token_ids, experts, self._source, **metadata)
         except InputError as error:
             raise InputError(f"request {request_id!r}: {error}") from None
         queue = self._own_queue()
