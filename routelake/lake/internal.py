@@ -1,12 +1,59 @@
-"""What routelake's other packages may know of a run beyond its public methods. It is not released, and may change."""
+"""All that routelake's other packages may know of a lake beyond its public objects. It is not released, and may change.
 
-from routelake.lake.catalog.snapshot import Snapshot
+They may also use `format/`, `store/`, `shape.py` and `threads.py`, which know nothing of a run's state.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from routelake.lake.catalog.commit_log import CatalogState
+from routelake.lake.catalog.each_run import RUN_FAULTS, ByRun, each_run
+from routelake.lake.catalog.merge import Merged, column
 from routelake.lake.format.manifest import Manifest
+from routelake.lake.lake import Lake
+from routelake.lake.read.live_rollups import LiveRollups
+from routelake.lake.read.ranged_fetch import Fetcher, files_of
+from routelake.lake.read.snapshot import Snapshot, check_positions
 from routelake.lake.run import Run
 from routelake.lake.store import Store
 from routelake.lake.upkeep.compact import CompactReport
-from routelake.lake.upkeep.task_runner import TaskRunner
+from routelake.lake.upkeep.task_runner import TaskRunner, locally
 from routelake.lake.upkeep.verify import VerifyReport
+
+__all__ = [
+    "RUN_FAULTS",
+    "ByRun",
+    "CompactReport",
+    "Fetcher",
+    "LiveRollups",
+    "Merged",
+    "Snapshot",
+    "TaskRunner",
+    "VerifyReport",
+    "check_positions",
+    "column",
+    "compact_with",
+    "empty_snapshot",
+    "files_of",
+    "locally",
+    "manifest_of",
+    "read_runs",
+    "snapshot_of",
+    "store_of",
+    "verify_with",
+]
+
+Result = TypeVar("Result")
+
+
+def read_runs(lake: Lake, read: Callable[[Run], Result]) -> ByRun[Result]:
+    """`read` of each run, as in `read_runs(lake, snapshot_of).warned()`. An unreadable run costs only itself."""
+    return each_run(lake._store, lambda manifest: read(Run(lake._store, manifest)))
+
+
+def empty_snapshot(store: Store, manifest: Manifest) -> Snapshot:
+    """Of a run without commits. It never touches the store."""
+    return Snapshot(store, manifest, Fetcher(store), CatalogState())
 
 
 def snapshot_of(run: Run) -> Snapshot:

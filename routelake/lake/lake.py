@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 from routelake import validation
 from routelake.errors import InputError, NotFoundError, StorageError
+from routelake.lake.catalog.each_run import each_run
+from routelake.lake.catalog.manifests import read_manifest, run_folders
 from routelake.lake.format import keys
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
 from routelake.lake.store import open_store
-from routelake.lake.threads import parallel_map
 from routelake.lake.upkeep.delete import delete_run
 from routelake.lake.upkeep.gc import GcReport, collect
 
@@ -57,11 +58,11 @@ class Lake:
         }
         given = {option: value for option, value in options.items() if value is not None}
         wanted = Manifest(name, shape, metadata=metadata or {}, **given)
-        stored = Manifest.read(self._store, wanted.keys.folder)
+        stored = read_manifest(self._store, wanted.keys.folder)
         if stored is None:
             # Read back whatever the put says: another process may have won, or only the reply was lost.
             self._store.put_if_absent(wanted.keys.manifest, wanted.encode())
-            stored = Manifest.read(self._store, wanted.keys.folder)
+            stored = read_manifest(self._store, wanted.keys.folder)
         if stored is None:
             raise StorageError(f"run {name!r} was gone from {self.url} as soon as it was created")
         if stored.name != name:
@@ -76,15 +77,14 @@ class Lake:
         return Run(self._store, stored)
 
     def run(self, name: str) -> Run:
-        manifest = Manifest.read(self._store, keys.run_folder(validation.text("a run's name", name)))
+        manifest = read_manifest(self._store, keys.run_folder(validation.text("a run's name", name)))
         if manifest is None or manifest.name != name:
             raise NotFoundError(f"there is no run {name!r} in {self.url}")
         return Run(self._store, manifest)
 
     def runs(self) -> list[Run]:
-        """All runs, by name."""
-        found = parallel_map(partial(Manifest.read, self._store), self._run_folders())
-        return sorted((Run(self._store, manifest) for manifest in found if manifest), key=lambda run: run.name)
+        """All runs, by name. One whose manifest is damaged or of a newer format is left out, with a warning."""
+        return each_run(self._store, partial(Run, self._store)).warned()
 
     def delete_run(self, name: str) -> None:
         """Remove a run at once. Its name is free again, and `gc` frees its space."""
@@ -92,13 +92,10 @@ class Lake:
 
     def gc(self, run: str | None = None, *, grace: float = 3600, dry_run: bool = False) -> GcReport:
         """Remove the files that nothing has referred to for `grace` seconds, in one run or in all."""
-        folders = self._run_folders()
+        folders = run_folders(self._store)
         if run is not None:
             folder = keys.run_folder(validation.text("a run's name", run))
             if folder not in folders:
                 raise NotFoundError(f"there is no run {run!r} in {self.url}")
             folders = [folder]
         return collect(self._store, folders, validation.seconds("grace", grace), dry_run)
-
-    def _run_folders(self) -> list[str]:
-        return self._store.list_names(keys.RUNS, "run=")

@@ -1,4 +1,4 @@
-"""What a read returns."""
+"""What a read rerow_numbers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -47,8 +47,8 @@ class Routing:
 
 def filler(positions: NDArray[np.integer[Any]], layers: Sequence[int], shape: ModelShape) -> NDArray[Any]:
     """Ids [positions, layers, K] for rows without routing: distinct within a row, and spread over the experts."""
-    turns = (positions[:, None].astype(np.int64) + np.array(layers, np.int64)) % shape.num_experts
-    return _filler_rows(shape.num_experts, shape.top_k, shape.dtype)[turns]
+    row_numbers = (positions[:, None].astype(np.int64) + np.array(layers, np.int64)) % shape.num_experts
+    return _filler_rows(shape.num_experts, shape.top_k, shape.dtype)[row_numbers]
 
 
 @lru_cache(8)

@@ -8,10 +8,10 @@ from typing import Any, Literal, TypeVar
 from routelake import validation
 from routelake.errors import IncompleteError
 from routelake.lake.catalog.commit_log import Catalog
-from routelake.lake.catalog.snapshot import Positions, Snapshot
 from routelake.lake.format.commit import Kind, of_kind
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.read.ranged_fetch import Fetcher
+from routelake.lake.read.snapshot import Positions, Snapshot
 from routelake.lake.routing import Routing
 from routelake.lake.shape import ModelShape
 from routelake.lake.store import Store
@@ -135,7 +135,7 @@ class Run:
         return self._read(lambda snapshot: delete_requests(snapshot, ids, prefix, steps, dry_run))
 
     def compact(self, *, keep_steps: int | None = None, dry_run: bool = False) -> CompactReport:
-        """Join small files, fold in deletes and overlaps, and checkpoint the catalog.
+        """Join small files, drop deleted and overlapped rows, and checkpoint the catalog.
 
         With `keep_steps`, requests from before the last that many steps are dropped, and their rollups stay.
         """

@@ -1,28 +1,68 @@
-"""Running store calls, encoding and decoding side by side. All three release the GIL."""
+"""Threads, and locks that survive a fork.
 
+Store calls, encoding and decoding release the GIL, so they run side by side. A fork, such as a DataLoader's, copies
+every lock as it is, but not the thread that would have released it.
+"""
+
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_THREADS = 16
 
-_cores: dict[int, threading.Semaphore] = {}  # by process id: a permit may have been held at a fork
+
+class PerProcess(Generic[Result]):
+    """Call it for this process's own `make()`. Neither a fork nor a pickle hands that on."""
+
+    def __init__(self, make: Callable[[], Result]) -> None:
+        self._make = make
+        self._made: dict[int, Result] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerProcess, (self._make,)
+
+    def __call__(self) -> Result:
+        if (pid := os.getpid()) not in self._made:
+            self._made.setdefault(pid, self._make())
+        return self._made[pid]
 
 
+def new_lock() -> "threading.Lock":
+    """`threading.Lock`, under a name that can be pickled."""
+    return threading.Lock()
+
+
+if TYPE_CHECKING:
+    cached_property = functools.cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """With a lock for each object and process. Python 3.11 has one for all objects, and later ones have none."""
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            values = vars(instance)
+            with values.setdefault(f"_{self.attrname}_lock", PerProcess(new_lock))():
+                if self.attrname not in values:
+                    values[self.attrname] = self.func(instance)
+            return values[self.attrname]
+
+
+@PerProcess
 def one_core() -> threading.Semaphore:
     """Hold it while encoding or decoding, and never while waiting.
 
     More such threads than cores only take the GIL and the caches from each other.
     """
-    if (pid := os.getpid()) not in _cores:
-        count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        _cores.setdefault(pid, threading.Semaphore(count or 1))
-    return _cores[pid]
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return threading.Semaphore(count or 1)
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], threads: int = MAX_THREADS) -> list[Result]:

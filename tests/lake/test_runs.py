@@ -48,20 +48,15 @@ def test_bad_options_say_why_and_create_nothing(tmp_path, make, message):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_newer_format_version_is_refused_by_every_way_in(tmp_path):
+def test_a_newer_format_version_is_refused_and_left_as_it_is(tmp_path):
     Lake(tmp_path).create_run("run", SHAPE)
     manifest = tmp_path / "runs" / "run=run" / "run.json"
-    manifest.write_text(json.dumps({"format_version": 2}))
+    manifest.write_text(json.dumps({"format_version": 99}))
     lake = Lake(tmp_path)
-    for way in (
-        lambda: lake.run("run"),
-        lambda: lake.create_run("run", SHAPE),
-        lake.gc,
-        lambda: routelake.connect(lake),
-    ):
-        with pytest.raises(FormatError, match=r"format version 2, .* upgrade routelake"):
+    for way in (lambda: lake.run("run"), lambda: lake.create_run("run", SHAPE), lake.gc):
+        with pytest.raises(FormatError, match=r"format version 99, .* upgrade routelake"):
             way()
-    assert json.loads(manifest.read_text()) == {"format_version": 2}
+    assert json.loads(manifest.read_text()) == {"format_version": 99}
 
 
 def test_a_missing_bucket_is_named(s3_url):

@@ -90,5 +90,5 @@ def test_one_layer_reads_a_fraction_of_the_columns(tmp_path, monkeypatch):
 
 
 def test_connecting_merges_no_requests(lake, monkeypatch):
-    monkeypatch.setattr("routelake.lake.catalog.snapshot.merge", lambda segments: pytest.fail("merged"))
+    monkeypatch.setattr("routelake.lake.read.snapshot.merge", lambda segments: pytest.fail("merged"))
     assert routelake.connect(lake).sql("SELECT count(*) FROM internal.runs").fetchall() == [(2,)]

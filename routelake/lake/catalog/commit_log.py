@@ -1,22 +1,21 @@
 """The reading half of the commit protocol: which commits exist, and which of their entries are live."""
 
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from routelake.errors import FormatError, NotFoundError
+from routelake.lake.catalog.checkpoint_reader import Checkpoint
 from routelake.lake.format import commit, keys
-from routelake.lake.format.checkpoint import Checkpoint, Cursor, Head
+from routelake.lake.format.checkpoint import Cursor, Head
 from routelake.lake.format.commit import Commit, Kind, of_kind
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.store import MissingObjectError, Store
-from routelake.lake.threads import MAX_THREADS, parallel_map
+from routelake.lake.threads import MAX_THREADS, PerProcess, cached_property, new_lock, parallel_map
 
 
 class Entries(NamedTuple):
@@ -49,14 +48,8 @@ class _Index:
         self._rows: dict[str, list[tuple[int, int]]] = defaultdict(list)
         self._indexed = 0
         self._lock = threading.Lock()
-        self._pid = os.getpid()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Index, ()
 
     def find(self, commits: Sequence[Commit], request_ids: Iterable[str]) -> list[pa.Table]:
-        if self._pid != os.getpid():  # the parent may have been half-way through an update
-            _Index.__init__(self)
         found = defaultdict(list)
         with self._lock:
             for number in range(self._indexed, len(commits)):
@@ -79,7 +72,7 @@ class CatalogState:
         self.commits: tuple[Commit, ...] = ()
         self.cursors: Mapping[str, Cursor] = checkpoint.head.cursors if checkpoint else {}
         self.finished: bool = checkpoint.head.finished if checkpoint else False
-        self._index = _Index()
+        self._index = PerProcess(_Index)  # at a fork it may be half-way through an update
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("everything", "unsettled")}
@@ -107,7 +100,7 @@ class CatalogState:
     def entries_of(self, request_ids: Collection[str]) -> pa.Table:
         """The live entries of these requests."""
         wanted = set(request_ids)
-        return _apply_deletes(self._checkpointed(wanted) + self._index.find(self.commits, wanted)).live
+        return _apply_deletes(self._checkpointed(wanted) + self._index().find(self.commits, wanted)).live
 
     @cached_property
     def everything(self) -> Entries:
@@ -137,14 +130,14 @@ class Catalog:
         self._manifest = manifest
         self._keys = manifest.keys
         self._state = CatalogState()
-        self._locks: dict[int, threading.Lock] = {}  # by process id: one may have been held at a fork
+        self._lock = PerProcess(new_lock)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Catalog, (self._store, self._manifest)
 
     def refresh(self) -> CatalogState:
         """A state that holds every commit made before this call."""
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
+        with self._lock():
             was_finished = self._state.finished
             self._catch_up()
             if self._state.finished and not was_finished:

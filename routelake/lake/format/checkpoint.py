@@ -3,23 +3,17 @@
 The head says which row groups hold which requests, so opening a run and finding one request costs the same at any size.
 """
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from routelake.lake.format import commit, parquet
 from routelake.lake.format.token_file import TokenFile
-from routelake.lake.read.ranged_fetch import Fetcher
-from routelake.lake.store import Store
-from routelake.lake.threads import parallel_map
 
 _ROW_GROUP_ENTRIES = 8192
-_CACHED_ROW_GROUPS = 64
 
 
 class Cursor(NamedTuple):
@@ -71,7 +65,7 @@ class Head:
     entries: TokenFile
     first_ids: list[str]  # by row group of `entries`
     last_ids: list[str]
-    unsettled: list[str]  # the requests whose overlaps are not folded in
+    unsettled: list[str]  # the requests whose overlaps are not resolved
     rollups: list[RollupFile]
 
     def encode(self) -> bytes:
@@ -92,52 +86,12 @@ class Head:
         return cls(**row | {"cursors": cursors, "entries": TokenFile(**row["entries"]), "rollups": rollups})
 
 
-def write_entries(store: Store, key: str, entries: pa.Table) -> tuple[TokenFile, list[str], list[str]]:
-    """Store the entries, and return the head's `entries`, `first_ids` and `last_ids`."""
+def encode_entries(entries: pa.Table) -> tuple[bytes, list[str], list[str]]:
+    """The entries file, and the head's `first_ids` and `last_ids`."""
     order = pc.sort_indices(entries["request_id"])
     entries = entries.combine_chunks()
     parts = [order[first : first + _ROW_GROUP_ENTRIES] for first in range(0, len(order), _ROW_GROUP_ENTRIES)]
     row_groups = (entries.take(part) for part in parts)
     data = parquet.encode(commit.SCHEMA, row_groups, use_dictionary=False, write_statistics=False)
-    store.put(key, data)
     first_ids, last_ids = ([entries["request_id"][part[end].as_py()].as_py() for part in parts] for end in (0, -1))
-    return TokenFile.describe(key, data), first_ids, last_ids
-
-
-class Checkpoint:
-    def __init__(self, store: Store, number: int, head: Head) -> None:
-        self.number = number
-        self.head = head
-        self._store = store
-        self._fetcher = Fetcher(store)
-        self._row_group = lru_cache(_CACHED_ROW_GROUPS)(self._read_row_group)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Checkpoint, (self._store, self.number, self.head)
-
-    @cached_property
-    def entries(self) -> pa.Table:
-        return self.read(commit.SCHEMA)
-
-    def read(self, columns: pa.Schema) -> pa.Table:
-        file = self.head.entries
-        return parquet.decode(self._fetcher.whole(file), columns, self._store.locate(file.file))
-
-    def entries_of(self, request_ids: Collection[str]) -> list[pa.Table]:
-        head = self.head
-        numbers = {
-            number
-            for request_id in request_ids
-            for number in range(bisect_left(head.last_ids, request_id), bisect_right(head.first_ids, request_id))
-        }
-        wanted = pa.array(list(request_ids), pa.string())
-
-        def select(entries: pa.Table) -> pa.Table:
-            return entries.filter(pc.is_in(entries["request_id"], wanted))
-
-        if len(numbers) > 1 and "entries" in vars(self):
-            return [select(self.entries)]
-        return parallel_map(lambda number: select(self._row_group(number)), sorted(numbers))
-
-    def _read_row_group(self, number: int) -> pa.Table:
-        return self._fetcher.row_group(self.head.entries, number, commit.SCHEMA)
+    return data, first_ids, last_ids

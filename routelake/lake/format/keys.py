@@ -8,7 +8,7 @@ import os
 import re
 import zlib
 from dataclasses import dataclass
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 RUNS = "runs/"
 DATA_AREAS = ("tokens", "expert_load", "checkpoints")
@@ -36,6 +36,11 @@ def new_uid() -> str:
 
 def run_folder(name: str) -> str:
     return f"run={_escape(name)}"
+
+
+def run_name(folder: str) -> str:
+    """For messages: a long name's folder has only its beginning."""
+    return unquote(folder.removeprefix("run="))
 
 
 def manifest(folder: str) -> str:

@@ -8,9 +8,8 @@ from typing import Any
 
 from routelake import validation
 from routelake.errors import FormatError, InputError
-from routelake.lake.format.keys import RunKeys, manifest, new_uid, run_folder
+from routelake.lake.format.keys import RunKeys, new_uid, run_folder
 from routelake.lake.shape import ModelShape
-from routelake.lake.store import MissingObjectError, Store
 from routelake.validation import whole_number
 
 FORMAT_VERSION = 1
@@ -61,29 +60,20 @@ class Manifest:
         return json.dumps(content | {"crc": _crc(content)}).encode()
 
     @classmethod
-    def read(cls, store: Store, folder: str) -> "Manifest | None":
-        """The manifest in a run's folder, if there is one."""
-        key = manifest(folder)
+    def decode(cls, data: bytes, location: str) -> "Manifest":
         try:
-            stored = json.loads(store.get(key))
+            stored = json.loads(data)
             if stored["format_version"] > FORMAT_VERSION:
                 raise FormatError(
-                    f"{store.locate(key)} has format version {stored['format_version']}, "
+                    f"{location} has format version {stored['format_version']}, "
                     f"and this routelake reads up to version {FORMAT_VERSION}: upgrade routelake"
                 )
             if stored["crc"] != _crc(stored):
                 raise ValueError("it fails its checksum")
             stored["shape"] = ModelShape(*(stored["shape"][part.name] for part in fields(ModelShape)))
-            found = cls(**{option.name: stored[option.name] for option in fields(cls)})
-            if found.keys.folder.lower() != folder.lower():  # some file systems ignore the case
-                raise FormatError(
-                    f"{store.locate(key)} names another run, {found.name!r}: it is damaged, or its folder was renamed"
-                )
-            return found
-        except MissingObjectError:
-            return None
+            return cls(**{option.name: stored[option.name] for option in fields(cls)})
         except (ValueError, KeyError, TypeError) as error:
-            raise FormatError(f"{store.locate(key)} is damaged: {error!r}") from error
+            raise FormatError(f"{location} is damaged: {error!r}") from error
 
 
 def _crc(content: Mapping[str, Any]) -> int:

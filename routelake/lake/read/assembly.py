@@ -36,19 +36,19 @@ def read(
     plan = _Plan(merged)
     parts = [_Part(requests[number], positions, len(word_columns)) for number, positions in wanted]
     # Segments are compared whole, whatever part is read: a difference anywhere makes all later routing another story's.
-    turns = {number: joined_tokens_of(merged, number) for number, _ in wanted if requests[number]["segments"] > 1}
+    joined = {number: joined_tokens_of(merged, number) for number, _ in wanted if requests[number]["segments"] > 1}
     pieces = [piece for (number, _), part in zip(wanted, parts, strict=True) for piece in plan.pieces(number, part)]
-    fetcher.fill(pieces + [piece for each in turns.values() for piece in each.pieces], word_columns)
-    for number, each in turns.items():
+    fetcher.fill(pieces + [piece for each in joined.values() for piece in each.pieces], word_columns)
+    for number, each in joined.items():
         if conflict := each.conflict():
             raise ConflictError(
                 f"request {requests[number]['request_id']!r} has segments that disagree {conflict}; "
                 "read them one by one with run.segments, or delete the request"
             )
     for (number, _), part in zip(wanted, parts, strict=True):
-        if number in turns:
-            part.columns["token_id"] = turns[number].token_ids()[part.start : part.stop]
-            part.columns["logprob"] = turns[number].logprobs()[part.start : part.stop]
+        if number in joined:
+            part.columns["token_id"] = joined[number].token_ids()[part.start : part.stop]
+            part.columns["logprob"] = joined[number].logprobs()[part.start : part.stop]
     return [part.finish(shape, layers) for part in parts]
 
 

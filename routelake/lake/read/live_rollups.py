@@ -8,7 +8,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -17,14 +16,15 @@ import pyarrow as pa
 
 from routelake.errors import FormatError
 from routelake.lake.catalog.merge import Flags, Merged, merge
-from routelake.lake.catalog.snapshot import Snapshot
 from routelake.lake.format import checksum, packing
 from routelake.lake.format.commit import ID_COLUMNS, Kind, among, of_kind
 from routelake.lake.format.packing import PackedRows
 from routelake.lake.format.rollup import Rollup, Stretch
 from routelake.lake.read.ranged_fetch import Piece, files_of
+from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError
 from routelake.lake.store.files import FolderStore
+from routelake.lake.threads import cached_property
 
 logger = logging.getLogger("routelake")
 
@@ -72,7 +72,7 @@ def describe(segments: pa.Table) -> list[dict[str, Any]]:
 
 
 class LiveRollups:
-    """The requests in `spared` are left as they were written, for a compaction that does not fold them."""
+    """The requests in `spared` are left as they were written, for a compaction that leaves their overlaps."""
 
     def __init__(self, snapshot: Snapshot, spared: Collection[str] = ()) -> None:
         self._snapshot = snapshot
@@ -80,17 +80,17 @@ class LiveRollups:
         state = snapshot.state
         live = snapshot.merged_unsettled
         deleted = merge(of_kind(state.unsettled.deleted, Kind.SEGMENT))
-        spans, folded = live.spans, self._folded(live)
-        rephased = folded & spans.wins & (spans.response != spans.sampled)
+        spans, resolved = live.spans, self._resolved(live)
+        rephased = resolved & spans.wins & (spans.response != spans.sampled)
         self._changes = [
-            (live, rows_by("rollup_file", live, (folded & ~spans.wins) | rephased, spans.sampled), -1),
+            (live, rows_by("rollup_file", live, (resolved & ~spans.wins) | rephased, spans.sampled), -1),
             (live, rows_by("rollup_file", live, rephased, spans.response), 1),
             (deleted, rows_by("rollup_file", deleted, deleted.spans.routed, deleted.spans.sampled), -1),
         ]
         checkpointed = state.checkpoint.head.rollups if state.checkpoint else []
         self._expired = {file.key for file in checkpointed if file.expired}
         counted = live.segments.select(_STEPS.names).take(
-            np.unique(spans.segment[(spans.wins | ~folded) & spans.routed])
+            np.unique(spans.segment[(spans.wins | ~resolved) & spans.routed])
         )
         pairs = [(file.key, step) for file in checkpointed for step in file.steps]
         pairs += zip(*counted.to_pydict().values(), strict=True)
@@ -163,15 +163,15 @@ class LiveRollups:
 
     def _count_again(self, key: str) -> Rollup:
         merged, rollup = self._snapshot.merged, Rollup(self._snapshot.manifest)
-        spans, folded = merged.spans, self._folded(merged)
+        spans, resolved = merged.spans, self._resolved(merged)
         ours = among(merged.segments, "rollup_file", [key])[spans.segment]
-        response = np.where(folded, spans.response, spans.sampled)
-        wanted = rows_by("rollup_file", merged, ours & (spans.wins | ~folded), response).get(key, [])
+        response = np.where(resolved, spans.response, spans.sampled)
+        wanted = rows_by("rollup_file", merged, ours & (spans.wins | ~resolved), response).get(key, [])
         for stretches in self._fetch(merged, wanted):
             rollup.add(stretches)
         return rollup
 
-    def _folded(self, merged: Merged) -> Flags:
+    def _resolved(self, merged: Merged) -> Flags:
         return ~among(merged.segments, "request_id", self._spared)[merged.spans.segment]
 
     def _fetch(self, merged: Merged, wanted: list[Rows]) -> Iterator[list[Stretch]]:

@@ -1,13 +1,10 @@
 """Fetching rows and columns of token files by byte range, with every checksum verified."""
 
-import zlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from functools import lru_cache
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,15 +13,15 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from routelake.errors import FormatError
+from routelake.lake.catalog.parquet_files import ParquetFiles
 from routelake.lake.format import parquet
+from routelake.lake.format.footer import Footer
 from routelake.lake.format.token_file import NULL_AS, TokenFile
-from routelake.lake.store import MissingObjectError, Store
+from routelake.lake.store import MissingObjectError
 from routelake.lake.threads import one_core, parallel_map
 
-_MAX_GAP = 16 << 10  # unwanted bytes worth fetching to save a request
 _JOB_BYTES = 4 << 20  # what one thread fetches before it decodes
 _DECODED_VALUES = 1 << 20  # at a time. Fewer are mostly Python's overhead, and more leave the cache.
-_CACHED_FOOTERS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,45 +43,16 @@ def files_of(segments: pa.Table) -> list[TokenFile]:
     return [files[place] for place in places]
 
 
-class _Footer:
-    def __init__(self, data: bytes) -> None:
-        self.metadata = metadata = parquet.open_file(data).metadata
-        self.first_rows = [0, *accumulate(metadata.row_group(n).num_rows for n in range(metadata.num_row_groups))]
-        self.columns = {metadata.schema.column(n).path: n for n in range(metadata.num_columns)}
-
-    def column_runs(self, columns: Iterable[str]) -> list[tuple[int, int]]:
-        """The first and last number of each run of neighbouring columns."""
-        numbers = {self.columns[name] for name in columns}
-        firsts, lasts = (sorted(n for n in numbers if n + side not in numbers) for side in (-1, 1))
-        return list(zip(firsts, lasts, strict=True))
-
-    def byte_ranges(self, row_group: int, runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
-        group = self.metadata.row_group(row_group)
-        ends = ((group.column(first), group.column(last)) for first, last in runs)
-        return [(_start(first), _start(last) + last.total_compressed_size) for first, last in ends]
-
-
-def _start(chunk: pq.ColumnChunkMetaData) -> int:
-    return int(chunk.dictionary_page_offset or chunk.data_page_offset)
-
-
 @dataclass(frozen=True)
 class _Job:
     file: TokenFile
-    footer: _Footer
+    footer: Footer
     columns: list[str]
     pieces: dict[int, list[Piece]]  # by row group, in order
     byte_ranges: list[tuple[int, int]]
 
 
-class Fetcher:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._footer = lru_cache(_CACHED_FOOTERS)(self._read_footer)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fetcher, (self._store,)
-
+class Fetcher(ParquetFiles):
     def fill(self, pieces: Iterable[Piece], word_columns: Sequence[str] = ()) -> None:
         by_file: dict[TokenFile, list[Piece]] = defaultdict(list)
         for piece in pieces:
@@ -100,40 +68,9 @@ class Fetcher:
         left = [job for jobs in parallel_map(begin, by_file) for job in jobs]
         parallel_map(lambda job: self._run(job, word_columns), left)
 
-    def whole(self, file: TokenFile) -> bytes:
-        """A file whose size and footer are as they were written."""
-        data = self._store.get(file.file)
-        if TokenFile.describe(file.file, data) != file:
-            cause = "its footer fails its checksum" if len(data) == file.file_size else "its size has changed"
-            raise FormatError(f"{self._store.locate(file.file)} is damaged: {cause}")
-        return data
-
-    def row_group(self, file: TokenFile, number: int, schema: pa.Schema) -> pa.Table:
-        with parquet.damage_named(self._store.locate(file.file)):
-            footer = self._footer(file)
-            reader = self._open(file, footer, footer.byte_ranges(number, footer.column_runs(footer.columns)))
-            return parquet.conform(reader.read_row_group(number, schema.names, use_threads=False), schema)
-
-    def _open(self, file: TokenFile, footer: _Footer, spans: Iterable[tuple[int, int]]) -> pq.ParquetFile:
-        # Arrow reads from an image of the file in which only the wanted ranges are filled. The rest is never touched,
-        # and so takes no memory.
-        image = np.empty(file.file_size, np.uint8)
-        for start, stop in _coalesce(spans):
-            data = self._store.get(file.file, (start, stop))
-            if len(data) != stop - start:
-                raise ValueError("it is cut short")
-            image[start:stop] = np.frombuffer(data, np.uint8)
-        return parquet.open_file(image, footer.metadata)
-
-    def _read_footer(self, file: TokenFile) -> _Footer:
-        data = self._store.get(file.file, (file.file_size - file.footer_size, file.file_size))
-        if zlib.crc32(data) != file.footer_crc:
-            raise ValueError("it is cut short" if len(data) < file.footer_size else "its footer fails its checksum")
-        return _Footer(data)
-
     def _plan(self, file: TokenFile, pieces: list[Piece], word_columns: Sequence[str]) -> list[_Job]:
         with self._blamed(file, pieces):
-            footer = self._footer(file)
+            footer = self.footer(file)
             by_group: dict[int, list[Piece]] = defaultdict(list)
             for piece in pieces:
                 first = bisect_right(footer.first_rows, piece.row) - 1
@@ -155,7 +92,7 @@ class Fetcher:
 
     def _run(self, job: _Job, word_columns: Sequence[str]) -> None:
         with self._blamed(job.file, [piece for held in job.pieces.values() for piece in held]):
-            reader = self._open(job.file, job.footer, job.byte_ranges)
+            reader = self.open(job.file, job.footer, job.byte_ranges)
         with one_core():
             for numbers in _neighbours(job):
                 try:
@@ -175,15 +112,6 @@ class Fetcher:
             names = sorted({piece.request_id for piece in pieces})
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             raise FormatError(f"cannot read request {', '.join(map(repr, names[:5]))}{more}: {error}") from error
-
-
-def _coalesce(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    joined: list[tuple[int, int]] = []
-    for start, stop in sorted(spans):
-        if joined and start - joined[-1][1] <= _MAX_GAP:
-            start = joined.pop()[0]
-        joined.append((start, stop))
-    return joined
 
 
 def _neighbours(job: _Job) -> list[list[int]]:

@@ -8,10 +8,11 @@ import pyarrow as pa
 
 from routelake.errors import FormatError
 from routelake.lake.catalog.merge import column
-from routelake.lake.catalog.snapshot import Snapshot
 from routelake.lake.format import checkpoint, commit
 from routelake.lake.format.checkpoint import Head
 from routelake.lake.format.commit import Kind, among, of_kind
+from routelake.lake.format.token_file import TokenFile
+from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError
 from routelake.lake.upkeep import compact_catalog, compact_tokens
 from routelake.lake.upkeep.task_runner import TaskRunner
@@ -35,7 +36,7 @@ def compact(
         earlier, snapshot = look(), look()
         number = snapshot.state.checkpoint_number
         # A delete that was made before a segment we see may have been missed by the look that found the segment, but
-        # not by the next. So what only the second look found is left for a later compaction to fold.
+        # not by the next. So what only the second look found is left for a later compaction to resolve.
         in_flux = snapshot.changed_since(earlier)
         if in_flux is None:
             continue
@@ -63,9 +64,9 @@ def _attempt(
     spared = _spared(snapshot, in_flux) - expired
 
     everything = of_kind(live, Kind.SEGMENT)
-    folded, stale = compact_catalog.fold(snapshot.merged_unsettled, spared)
-    settled = everything.filter(~among(everything, "request_id", folded["request_id"].combine_chunks()))
-    segments = pa.concat_tables([settled, folded]).combine_chunks()
+    resolved, stale = compact_catalog.resolve_overlaps(snapshot.merged_unsettled, spared)
+    settled = everything.filter(~among(everything, "request_id", resolved["request_id"].combine_chunks()))
+    segments = pa.concat_tables([settled, resolved]).combine_chunks()
     is_expired = among(segments, "request_id", expired)
     gone, segments = segments.filter(is_expired), segments.filter(~is_expired)
     stale |= set(gone["file"].unique().to_pylist()) | set(deleted["file"].unique().to_pylist())
@@ -92,8 +93,10 @@ def _attempt(
     annotations = annotations.filter(~among(annotations, "request_id", expired))
     entries = pa.concat_tables([segments, annotations, _early_deletes(snapshot)])
     key = manifest.keys.entries_file(manifest.keys.new_checkpoints_stem(number))
-    written = checkpoint.write_entries(snapshot.store, key, entries)
-    return report, Head(state.cursors, state.finished, *written, sorted(spared), rollups)
+    data, first_ids, last_ids = checkpoint.encode_entries(entries)
+    snapshot.store.put(key, data)
+    file = TokenFile.describe(key, data)
+    return report, Head(state.cursors, state.finished, file, first_ids, last_ids, sorted(spared), rollups)
 
 
 def _older_than(snapshot: Snapshot, keep_steps: int) -> set[str]:

@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from routelake.lake.catalog.merge import Flags, Merged
-from routelake.lake.catalog.snapshot import Snapshot
 from routelake.lake.format import commit
 from routelake.lake.format.checkpoint import RollupFile
 from routelake.lake.format.rollup import Rollup
 from routelake.lake.read.live_rollups import LiveRollups
+from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.threads import parallel_map
 
 ROLLUP_COUNTS = 1 << 21  # numbers in a full rollup file
@@ -26,11 +26,11 @@ def changed_spans(merged: Merged) -> tuple[Flags, Flags]:
     return spans.routed & ~spans.wins, spans.routed & spans.wins & (spans.response != spans.sampled)
 
 
-def fold(merged: Merged, spared: Collection[str]) -> tuple[pa.Table, set[str]]:
+def resolve_overlaps(merged: Merged, spared: Collection[str]) -> tuple[pa.Table, set[str]]:
     """The segments with hidden rows marked as missing, and the token files that hold such rows."""
     segments, spans = merged.segments, merged.spans
-    folded = ~commit.among(segments, "request_id", spared)[spans.segment]
-    hidden, rephased = (flags & folded for flags in changed_spans(merged))
+    resolved = ~commit.among(segments, "request_id", spared)[spans.segment]
+    hidden, rephased = (flags & resolved for flags in changed_spans(merged))
     for name, chosen in (("missing", hidden), ("responses", rephased)):
         if chosen.any():
             lists = [[tuple(each.values()) for each in ranges or ()] for ranges in segments[name].to_pylist()]

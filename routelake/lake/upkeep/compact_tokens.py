@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from routelake.lake.catalog.merge import Flags, Ints, column, covered, ranges
-from routelake.lake.catalog.snapshot import Snapshot
 from routelake.lake.format import commit, keys, packing, token_file
 from routelake.lake.format.token_file import NULL_AS, Layout, TokenFile, Tokens
 from routelake.lake.read.ranged_fetch import Fetcher, Piece, files_of
+from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.shape import ModelShape
 from routelake.lake.store import Store
 from routelake.lake.upkeep.task_runner import TaskRunner

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 from routelake import validation
 from routelake.errors import InputError
 from routelake.lake.catalog.merge import column
-from routelake.lake.catalog.snapshot import Snapshot
 from routelake.lake.format import commit
 from routelake.lake.format.commit import Kind, among, of_kind
 from routelake.lake.format.manifest import Manifest
+from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.store import Store
 from routelake.lake.write.committer import Committer
 

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from routelake.lake.catalog.checkpoint_reader import Checkpoint
 from routelake.lake.catalog.commit_log import Catalog
+from routelake.lake.catalog.manifests import read_manifest
 from routelake.lake.format import commit, keys
-from routelake.lake.format.checkpoint import Checkpoint, Cursor
+from routelake.lake.format.checkpoint import Cursor
 from routelake.lake.format.commit import Kind
 from routelake.lake.format.keys import RunKeys
 from routelake.lake.format.manifest import Manifest
@@ -34,7 +36,7 @@ def collect(store: Store, folders: list[str], grace: float, dry_run: bool) -> Gc
     for folder in folders:
         # Tombstones are listed first: one that stands beside its run's manifest is from a delete that was cut short.
         markers = store.list_objects(f"{keys.RUNS}{folder}/")
-        manifest = Manifest.read(store, folder)
+        manifest = read_manifest(store, folder)
         areas = [f"{area}/{folder}/" for area in (*keys.DATA_AREAS, "commits")]
         objects = [item for listing in parallel_map(store.list_objects, areas) for item in listing]
         found = [item for item in objects + markers if is_temporary(item.key) and item.modified <= cutoff]

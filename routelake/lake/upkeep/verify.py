@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from routelake.errors import FormatError, InputError
 from routelake.lake.catalog.merge import column, covered, merge
-from routelake.lake.catalog.snapshot import Snapshot
 from routelake.lake.format import packing, token_file
 from routelake.lake.format.commit import Kind, of_kind
 from routelake.lake.format.expert_ids import checked_experts
@@ -19,6 +18,7 @@ from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.rollup import Cell, Rollup
 from routelake.lake.read.live_rollups import describe, rows_by, stretch_of
 from routelake.lake.read.ranged_fetch import Fetcher, files_of
+from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.threads import parallel_map
 from routelake.lake.upkeep.compact_tokens import routed_rows, rows_by_file

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from routelake.errors import NotFoundError
+from routelake.lake.catalog.manifests import read_manifest
 from routelake.lake.format import commit, keys, token_file
 from routelake.lake.format.commit import Kind
 from routelake.lake.format.manifest import Manifest
@@ -112,7 +113,7 @@ class Committer:
             pass
 
     def _check_run(self) -> None:
-        current = Manifest.read(self._store, self._keys.folder)
+        current = read_manifest(self._store, self._keys.folder)
         if current is None or current.uid != self._manifest.uid:
             raise NotFoundError(f"run {self._manifest.name!r} is no longer in {self._store.url}")
 

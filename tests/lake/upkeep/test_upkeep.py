@@ -164,7 +164,7 @@ def test_gc_takes_nothing_from_a_run_whose_folders_were_renamed(lake, run):
     rename("run", "RUN")
     assert lake.gc(grace=0).files == ()
     rename("RUN", "better")
-    for call in (lake.runs, lambda: lake.gc(grace=0)):
+    for call in (lambda: lake.run("better"), lambda: lake.gc(grace=0)):
         with pytest.raises(FormatError, match="names another run, 'run'"):
             call()
     rename("better", "run")

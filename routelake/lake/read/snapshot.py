@@ -1,0 +1,153 @@
+"""A run as it was at one moment."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from routelake import validation
+from routelake.errors import FormatError, InputError, NotFoundError
+from routelake.lake.catalog.commit_log import Catalog, CatalogState, named_requests
+from routelake.lake.catalog.merge import Merged, merge
+from routelake.lake.catalog.request_table import summarize
+from routelake.lake.format.commit import Commit, Kind, of_kind
+from routelake.lake.format.manifest import Manifest
+from routelake.lake.read import assembly
+from routelake.lake.read.ranged_fetch import Fetcher
+from routelake.lake.routing import Routing
+from routelake.lake.store import MissingObjectError, Store
+from routelake.lake.threads import cached_property
+from routelake.validation import whole_number
+
+Result = TypeVar("Result")
+Positions = slice | Sequence[slice | None] | None
+
+
+class Snapshot:
+    """Internal. Its reads never look for new commits, so they all agree. It survives a pickle."""
+
+    def __init__(self, store: Store, manifest: Manifest, fetcher: Fetcher, state: CatalogState) -> None:
+        self.store = store
+        self.manifest = manifest
+        self.fetcher = fetcher
+        self.state = state
+        self._successor: Snapshot | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Snapshot, (self.store, self.manifest, self.fetcher, self.state)
+
+    def surviving_gc(self, read: Callable[["Snapshot"], Result]) -> Result:
+        """Read from this snapshot, or from the newest if compaction and gc have since replaced its files."""
+        if self._successor is None:
+            try:
+                return read(self)
+            except (FormatError, MissingObjectError):
+                state = Catalog(self.store, self.manifest).refresh()
+                if state.checkpoint_number == self.state.checkpoint_number:
+                    raise
+                self._successor = Snapshot(self.store, self.manifest, self.fetcher, state)
+        return self._successor.surviving_gc(read)
+
+    def changed_since(self, earlier: "Snapshot") -> set[str] | None:
+        """The requests that commits have named since an earlier snapshot of the same Run; None after a checkpoint."""
+        if self.state.checkpoint is not earlier.state.checkpoint:
+            return None
+        return named_requests(self.state.commits[len(earlier.state.commits) :])
+
+    @cached_property
+    def merged(self) -> Merged:
+        """All live segments of the run."""
+        return merge(of_kind(self.state.everything.live, Kind.SEGMENT))
+
+    @cached_property
+    def merged_unsettled(self) -> Merged:
+        """The live segments of the requests that compaction has not dealt with."""
+        return merge(of_kind(self.state.unsettled.live, Kind.SEGMENT)) if self.state.checkpoint else self.merged
+
+    @cached_property
+    def requests(self) -> pa.Table:
+        """A row for each request of the run, by request id."""
+        return summarize(self.merged, of_kind(self.state.everything.live, Kind.ANNOTATION))
+
+    def lookup(self, request_ids: Collection[str]) -> tuple[Merged, pa.Table]:
+        """`merged` and `requests` for those of these requests that are there, at a cost that follows their number."""
+        entries = self.state.entries_of(request_ids)
+        merged = merge(of_kind(entries, Kind.SEGMENT))
+        return merged, summarize(merged, of_kind(entries, Kind.ANNOTATION))
+
+    def subset(self, request_ids: Collection[str]) -> "Snapshot":
+        """These requests alone, small enough to send to another machine. It has no rollups to speak of."""
+        entries = Commit("", 0, self.state.entries_of(request_ids), frozenset())
+        return Snapshot(self.store, self.manifest, self.fetcher, CatalogState().after([entries]))
+
+    def get_many(
+        self, request_ids: Sequence[str], layers: Iterable[int] | None = None, positions: Positions = None
+    ) -> list[Routing]:
+        chosen, slices = self.check_layers(layers), check_positions(positions, len(request_ids))
+        return self.surviving_gc(lambda snapshot: snapshot._get_many(request_ids, chosen, slices))
+
+    def _get_many(self, request_ids: Sequence[str], chosen: tuple[int, ...], slices: list[slice]) -> list[Routing]:
+        merged, summary = self.lookup(request_ids)
+        numbers = {request_id: number for number, request_id in enumerate(summary["request_id"].to_pylist())}
+        self.require(request_ids, numbers)
+        wanted = [(numbers[request_id], part) for request_id, part in zip(request_ids, slices, strict=True)]
+        return assembly.read(self.fetcher, self.manifest.shape, merged, summary, wanted, chosen)
+
+    def segments(self, request_id: str) -> list[Routing]:
+        """Each segment by itself, in order of precedence."""
+        chosen = self.manifest.shape.moe_layers
+        entries = self.state.entries_of([validation.text("request_id", request_id)])
+        segments = merge(of_kind(entries, Kind.SEGMENT)).segments
+        self.require([request_id], segments["request_id"].to_pylist())
+        routings = []
+        for row, start in enumerate(segments["start"].to_pylist()):
+            alone = merge(segments.slice(row, 1))
+            summary = summarize(alone, of_kind(entries, Kind.ANNOTATION))
+            routings += assembly.read(
+                self.fetcher, self.manifest.shape, alone, summary, [(0, slice(start, None))], chosen
+            )
+        return routings
+
+    def conflicts(self, request_ids: Collection[str]) -> set[str]:
+        """Those of these requests whose segments disagree. It reads the token ids of those with several."""
+        merged, summary = self.lookup(request_ids)
+        several = pc.indices_nonzero(pc.greater(summary["segments"], 1)).to_pylist()
+        joined = {number: assembly.joined_tokens_of(merged, number) for number in several}
+        self.fetcher.fill(piece for each in joined.values() for piece in each.pieces)
+        return {summary["request_id"][number].as_py() for number, each in joined.items() if each.conflict()}
+
+    def require(self, request_ids: Sequence[str], present: Iterable[str]) -> None:
+        if absent := set(request_ids).difference(present):
+            first = next(request_id for request_id in request_ids if request_id in absent)
+            more = f", nor {len(absent) - 1} more of those asked for" if len(absent) > 1 else ""
+            raise NotFoundError(f"run {self.manifest.name!r} has no request {first!r}{more}")
+
+    def check_layers(self, layers: Iterable[int] | None) -> tuple[int, ...]:
+        shape = self.manifest.shape
+        if layers is None:
+            return shape.moe_layers
+        if not isinstance(layers, Iterable):
+            raise InputError(f"layers must be a list or a range of layer numbers, not {layers!r}")
+        chosen = tuple(whole_number("a layer", layer) for layer in layers)
+        for layer in chosen:
+            if layer not in shape.moe_layers:
+                raise InputError(f"layer {layer} has no routing: run {self.manifest.name!r} has {shape}")
+        if len(set(chosen)) < len(chosen):
+            raise InputError(f"layers names a layer twice: {list(chosen)}")
+        return chosen
+
+
+def check_positions(positions: Positions, num_requests: int) -> list[slice]:
+    """A slice for each request."""
+    each = list(positions) if isinstance(positions, Sequence) else [positions] * num_requests
+    slices = [slice(None) if part is None else part for part in each]
+    for part in slices:
+        if not isinstance(part, slice) or part.step not in (None, 1):
+            raise InputError(f"positions must be a slice without a step, or one for each request, not {positions!r}")
+        for bound in (part.start, part.stop):
+            if bound is not None:
+                whole_number("a bound of positions", bound, -(2**63))
+    if len(slices) != num_requests:
+        raise InputError(f"positions has {len(slices)} slices for {num_requests} requests")
+    return slices
