@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import routelake
+from tests.install.requirements import ROOT
 from tests.lake.common import SHAPE, put
 
-ROOT = Path(__file__).parents[1]
 # The wheel comes first on the path, and the packages named in argv[2] cannot be imported.
 COMMAND = """
 import sys
@@ -28,13 +28,9 @@ EXTRAS = "torch triton transformers ray starlette uvicorn httpx plotly huggingfa
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, ROOT]
-    subprocess.run(build, check=True, capture_output=True)
-    [wheel] = folder.glob("*.whl")
-    zipfile.ZipFile(wheel).extractall(folder / "site")
-    return folder / "site"
+def installed(wheel):
+    zipfile.ZipFile(wheel).extractall(wheel.parent / "site")
+    return wheel.parent / "site"
 
 
 def run(installed, absent, *arguments):
