@@ -39,7 +39,7 @@ MIB = 2**20
 
 def usage(writer):
     """CPU seconds and resident MiB, with those of the writer's process."""
-    pids = ["self", writer._child.pid] if isinstance(writer, WriterProcess) else ["self"]
+    pids = ["self", writer.pid] if isinstance(writer, WriterProcess) else ["self"]
     fields = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
     ticks, pages = sum(int(one[11]) + int(one[12]) for one in fields), sum(int(one[21]) for one in fields)
     return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE") / MIB

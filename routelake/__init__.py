@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from routelake.lake.upkeep.verify import VerifyReport
     from routelake.lake.write.batch_queue import WriterStats
     from routelake.lake.write.writer import Writer
+    from routelake.lake.write.writer_process import WriterProcess
     from routelake.query import connect
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "StorageError",
     "VerifyReport",
     "Writer",
+    "WriterProcess",
     "WriterStats",
     "connect",
 ]
@@ -57,6 +59,7 @@ _HOMES = {
     "Run": "routelake.lake.run",
     "VerifyReport": "routelake.lake.upkeep.verify",
     "Writer": "routelake.lake.write.writer",
+    "WriterProcess": "routelake.lake.write.writer_process",
     "WriterStats": "routelake.lake.write.batch_queue",
     "connect": "routelake.query",
 }

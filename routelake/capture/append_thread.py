@@ -10,17 +10,21 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from routelake.capture.request import Counters, Request
 from routelake.capture.row_checks import ABORTED, Piece, RowChecker
 from routelake.capture.staging import Downloader, Staging
 from routelake.errors import InputError
+from routelake.lake.format.metadata import SegmentMetadata
 from routelake.lake.write.writer_process import AnyWriter
 
 logger = logging.getLogger("routelake.capture")
 
 # Preempted requests' rows wait in host memory until the request ends. Beyond this they are dropped.
-MAX_HELD_BYTES = 2**30
+MAX_HELD_BYTES = 8 * 2**30
+# Rows leave the device ahead of the writer, so that a burst of finishes finds room in the staging: up to this much.
+_MAX_DOWNLOADED_BYTES = 2 * 2**30
 # Waking this thread would cost the stepping thread a system call, and then the GIL just as it launches its next step.
 _POLL_SECONDS = 0.05
 
@@ -31,6 +35,7 @@ class Item:
 
     action: Literal["store", "hold", "drop", "skip"]
     request: Request
+    handle: str
     num_tokens: int
     token_ids: Any  # the engine's own list, which may have grown since, or our copy of its array
     logprobs: Any
@@ -40,6 +45,7 @@ class Item:
     offset: int | None = None  # their region of the staging, unless there was no room
     num_words: int = 0
     first_epochs: Sequence[int] = ()
+    words: NDArray[np.int64] | Exception | None = None  # that region on the host, or why it did not arrive
 
 
 @dataclass(slots=True)
@@ -48,6 +54,7 @@ class Batch:
     staging: Staging
     reserved: int  # the staging's `reserved` after the last item
     written: torch.Event | None
+    downloaded: threading.Event | None = None
 
 
 class AppendThread:
@@ -64,6 +71,8 @@ class AppendThread:
         self._lock = threading.Lock()
         self.hurry = threading.Event()  # look now, and not only at the next poll
         self._queue: deque[Batch | threading.Event | Literal["forget", "stop"]] = deque()
+        self._downloaded: deque[Item | threading.Event | Literal["forget", "stop"]] = deque()
+        self._downloaded_bytes = 0
         self.put = self._queue.append
         self._thread = threading.Thread(target=self._run, name="routelake-capture", daemon=True)
         self._thread.start()
@@ -104,7 +113,7 @@ class AppendThread:
     def _run(self) -> None:
         self._downloader.adopt_thread()
         while (job := self._next()) != "stop":
-            if isinstance(job, Batch):
+            if isinstance(job, Item):
                 self._take(job)
             elif isinstance(job, threading.Event):
                 job.set()
@@ -112,37 +121,54 @@ class AppendThread:
                 self._held, self._held_bytes = {}, 0
             del job  # or its rows would stay in memory while the queue is empty
 
-    def _next(self) -> Batch | threading.Event | str:
-        while not self._queue:
+    def _next(self) -> Item | threading.Event | str:
+        while True:
+            while self._queue and self._downloaded_bytes < _MAX_DOWNLOADED_BYTES:
+                if isinstance(job := self._queue.popleft(), Batch):
+                    self._download(job)
+                else:
+                    self._downloaded.append(job)
+                del job
+            if self._downloaded:
+                return self._downloaded.popleft()
             self.hurry.wait(_POLL_SECONDS)
             self.hurry.clear()
-        return self._queue.popleft()
 
-    def _take(self, batch: Batch) -> None:
+    def _download(self, batch: Batch) -> None:
         for item in batch.items:
-            try:
-                self._take_item(item, batch)
-            except Exception as error:  # the engine carries on; `flush` and `close` raise it
-                self.lose(item.request.request_id, max(item.num_tokens - 1 - item.request.start, 0), error)
-            self.tokens_done += item.num_tokens
+            if item.offset is not None:
+                try:
+                    region = batch.staging.words[item.offset : item.offset + item.num_words]
+                    item.words = self._downloader.fetch(region, batch.written)
+                except Exception as error:
+                    item.words = error
+                self._downloaded_bytes += 8 * item.num_words
+        self._downloaded += batch.items
         batch.staging.released = batch.reserved
+        if batch.downloaded is not None:
+            batch.downloaded.set()
 
-    def _take_item(self, item: Item, batch: Batch) -> None:
-        request = item.request
-        pieces = self._held.pop(request.request_id, [])
+    def _take(self, item: Item) -> None:
+        try:
+            self._take_item(item)
+        except Exception as error:  # the engine carries on; `flush` and `close` raise it
+            self.lose(item.request.request_id, max(item.num_tokens - 1 - item.request.start, 0), error)
+        self.tokens_done += item.num_tokens
+        self._downloaded_bytes -= 0 if item.offset is None else 8 * item.num_words
+
+    def _take_item(self, item: Item) -> None:
+        pieces = self._held.pop(item.handle, [])
         self._held_bytes -= _num_bytes(pieces)
+        if isinstance(item.words, Exception):
+            raise item.words
         if item.cuts:
-            words = None
             fits = item.action != "hold" or self._held_bytes + _num_bytes(pieces) + 8 * item.num_words <= MAX_HELD_BYTES
-            if item.offset is not None and fits:
-                region = batch.staging.words[item.offset : item.offset + item.num_words]
-                words = self._downloader.fetch(region, batch.written)
-            pieces.append(Piece(item.cuts, words, item.first_epochs))
+            pieces.append(Piece(item.cuts, item.words if fits else None, item.first_epochs))
         if item.action == "hold":
-            self._held[request.request_id] = pieces
+            self._held[item.handle] = pieces
             self._held_bytes += _num_bytes(pieces)
         elif item.action == "skip":
-            self._count(rows_dropped=max(item.num_tokens - 1 - request.start, 0))
+            self._count(rows_dropped=max(item.num_tokens - 1 - item.request.start, 0))
         else:
             self._store(item, pieces)
 
@@ -157,22 +183,15 @@ class AppendThread:
         rows = self._checker.join([] if dropped else pieces, token_ids.astype(np.int64, copy=False), request.start)
         num_rows, num_captured = len(rows.packed.valid), int(np.count_nonzero(rows.packed.valid))
         reason, num_dropped = (ABORTED, num_rows) if dropped and num_rows else (rows.missing_reason, rows.num_dropped)
-        self._writer.append(
-            request.request_id,
-            token_ids,
-            rows.packed,
-            start=request.start,
-            prompt_tokens=request.prompt_tokens,
-            cached_tokens=request.cached_tokens,
+        metadata = SegmentMetadata.of(
+            request,
             logprobs=item.logprobs,
-            step=request.step,
-            policy_version=rows.policy_version,
-            group=request.group,
             labels=item.labels,
-            final=request.final,
             finish_reason=item.finish_reason,
+            policy_version=rows.policy_version,
             missing_reason=reason,
         )
+        self._writer.append(request.request_id, token_ids, rows.packed, **metadata.keywords())
         if not self.counters.requests:  # the writer may have registered its own exit handler, and ours must run first
             atexit.register(self.drain)
         num_missing = num_rows - num_captured - num_dropped

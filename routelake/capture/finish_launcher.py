@@ -1,5 +1,6 @@
 """The stepping thread's side of a finish: plan the gather, launch it, and leave the rest to the append thread."""
 
+import threading
 from collections.abc import Iterable
 from itertools import pairwise
 from operator import index
@@ -10,13 +11,14 @@ import torch
 
 from routelake.capture.append_thread import AppendThread, Batch, Item
 from routelake.capture.request import Request
-from routelake.capture.staging import Staging
+from routelake.capture.staging import UPLOAD_WORDS, Staging
 from routelake.capture.table import Table, as_list
 from routelake.errors import InputError, StorageError
 from routelake.kernels.finish import SPAN_FIELDS
 
 # While the store is down, dropped requests still queue their tokens, to be committed as missing. This bounds them.
 MAX_BACKLOG_TOKENS = 2**24
+_MAX_PLAN_WORDS = UPLOAD_WORDS // 8  # of one launch, so that it fits the memory that was set aside
 
 
 class FinishLauncher:
@@ -44,44 +46,53 @@ class FinishLauncher:
             except (TypeError, ValueError) as error:
                 problem = InputError(f"request {request.request_id!r} is malformed: {error}")
                 self._appender.lose(request.request_id, 0, problem)
+            if len(self._spans) + len(self._blocks) > _MAX_PLAN_WORDS:
+                self._send()
         self._send()
         if released and self._table.epoch == epoch:  # their blocks are free now, and no launch has begun a new epoch
             self._table.begin_epoch()
+
+    def release_from(self, handle: str, position: int) -> None:
+        if handle in self._saved:
+            self._saved[handle] = min(self._saved[handle], position)
 
     def forget(self) -> None:
         self._saved.clear()
         self._appender.put("forget")
 
     def _add(self, request: Request, action: Literal["store", "hold", "drop", "skip"], reason: str | None) -> None:
+        handle = request.handle or request.request_id
         num_tokens, start = len(request.token_ids), index(request.start)
         if start < 0:
             raise ValueError(f"start is {start}")
-        first = max(start, self._saved.get(request.request_id, 0))
+        first = max(start, self._saved.get(handle, 0))
         stop = num_tokens - 1 if request.computed_tokens is None else index(request.computed_tokens)
         if action == "hold":
             # In the middle of a prefill these rows have produced no token, and the recomputed ones will.
             if stop < max(num_tokens - 1, request.prompt_tokens or 0) or stop <= first:
                 return
-            item = Item(action, request, 0, (), None, None, None)
+            item = Item(action, request, handle, 0, (), None, None, None)
         else:
             stop = min(stop, num_tokens - 1) if action == "store" else 0
             labels = None if request.labels is None else dict(request.labels)
             # Even a shallow copy of a long list touches every number in it, and would be most of a finish's time.
             token_ids = request.token_ids if type(request.token_ids) is list else _copy(request.token_ids)
             logprobs = None if request.logprobs is None else _copy(request.logprobs)
-            item = Item(action, request, num_tokens, token_ids, logprobs, labels, reason or request.finish_reason)
-            held = self._saved.pop(request.request_id, None)
+            item = Item(
+                action, request, handle, num_tokens, token_ids, logprobs, labels, reason or request.finish_reason
+            )
+            held = self._saved.pop(handle, None)
             if self._tokens_put - self._appender.tokens_done > MAX_BACKLOG_TOKENS and not self._wait:
                 error = StorageError(f"the recorder is over {MAX_BACKLOG_TOKENS} tokens ahead of its writer")
                 self._appender.lose(request.request_id, max(num_tokens - 1 - start, 0), error)
                 if held is not None:  # so that the append thread lets go of its rows
-                    self._items.append(Item("skip", request, 0, (), None, None, None))
+                    self._items.append(Item("skip", request, handle, 0, (), None, None, None))
                 return
         stop = min(stop, len(request.blocks) * self._table.page_size)
         if first < stop:
             self._plan(item, first, stop)
             if action == "hold":
-                self._saved[request.request_id] = stop
+                self._saved[handle] = stop
         self._tokens_put += item.num_tokens
         self._items.append(item)
 
@@ -105,21 +116,21 @@ class FinishLauncher:
     def _reserve(self, num_words: int) -> int | None:
         offset = self._staging.reserve(num_words)
         if offset is None and self._wait:
-            self._send()
-            self._appender.drain()
+            self._send(downloaded := threading.Event())
+            downloaded.wait()
             if num_words > self._staging.size:
                 self._staging = Staging(num_words, self._table.device)
                 self._gather_from = None
             offset = self._staging.reserve(num_words)
         return offset
 
-    def _send(self) -> None:
-        if self._items:
+    def _send(self, downloaded: threading.Event | None = None) -> None:
+        if self._items or downloaded:
             if self._spans:
                 self._launch()
-            self._appender.put(Batch(self._items, self._staging, self._staging.reserved, self._written))
+            self._appender.put(Batch(self._items, self._staging, self._staging.reserved, self._written, downloaded))
             self._items = []
-            if 4 * (self._staging.reserved - self._staging.released) > self._staging.size:
+            if downloaded or 4 * (self._staging.reserved - self._staging.released) > self._staging.size:
                 self._appender.hurry.set()
 
     def _launch(self) -> None:

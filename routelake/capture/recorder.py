@@ -33,7 +33,7 @@ class Recorder:
     `per_layer` reads each layer's ids at once, for engines that overwrite them later in the step. `extra_columns`
     is the number of shared experts' columns after the top-k. `token_group` is a process group whose ranks each route
     one consecutive slice of a step's tokens. A rank that stores nothing passes `writer=None` and the `shape`.
-    `when_full="wait"` makes a finish wait for room in the staging instead of dropping rows.
+    `when_full="wait"` makes a finish wait until earlier rows have left the staging, instead of dropping its own.
     """
 
     def __init__(
@@ -69,7 +69,6 @@ class Recorder:
 
         self._device = torch.empty(0, device=device).device  # with its index
         self._suspended, self._num_dummy_runs = False, 0
-        self._counters = Counters()
         self._table: Table | None = None
         self._appender: AppendThread | None = None
         self._launcher: FinishLauncher | None = None
@@ -163,15 +162,30 @@ class Recorder:
         if self._launcher is not None:
             self._launcher.submit(requests, "hold")
 
+    def keep_held(self, handle: str, num_rows: int) -> None:
+        """A preempted request goes on from this many rows. Those held beyond were for tokens that it never got."""
+        if self._launcher is not None:
+            self._launcher.release_from(handle, num_rows)
+
     def finish(self, requests: Iterable[Request]) -> None:
         """Store these requests, with one launch. Their blocks may be reused as soon as this returns."""
-        if self._launcher is not None:
-            self._launcher.submit(requests, "skip" if self._suspended else "store")
+        self._end(requests, "store", None)
 
     def abort(self, requests: Iterable[Request], *, keep: bool = True, reason: str = "abort") -> None:
         """End these requests with `reason` as their finish reason. Without `keep`, only their tokens are stored."""
+        self._end(requests, "store" if keep else "drop", reason)
+
+    def discard(self, requests: Iterable[Request]) -> None:
+        """End these requests, and store nothing of them. Their rows count as dropped."""
+        self._end(requests, "skip", None)
+
+    def _end(self, requests: Iterable[Request], action: Literal["store", "drop", "skip"], reason: str | None) -> None:
         if self._launcher is not None:
-            self._launcher.submit(requests, "skip" if self._suspended else "store" if keep else "drop", reason)
+            self._launcher.submit(requests, "skip" if self._suspended else action, reason)
+        elif self._appender is not None:
+            for request in requests:
+                error = InputError(f"request {request.request_id!r} ended after the recorder was closed")
+                self._appender.lose(request.request_id, max(len(request.token_ids) - 1 - request.start, 0), error)
 
     def clear_requests(self) -> None:
         """Forget every row of every unfinished request, and of the prefix cache. Finished requests are unaffected."""
@@ -192,7 +206,7 @@ class Recorder:
 
     @property
     def counters(self) -> Counters:
-        return self._counters if self._appender is None else self._appender.counters
+        return Counters() if self._appender is None else self._appender.counters
 
     def flush(self) -> None:
         """Wait until every finished request is committed. Raises the first error that lost a request."""
@@ -203,12 +217,12 @@ class Recorder:
 
     def close(self) -> None:
         """Hand what has finished to the writer, which stays open. Raises the first error that lost a request."""
-        appender, self._appender, self._launcher = self._appender, None, None
-        if appender is not None:  # the table stays, since a captured graph may still write to it
-            appender.stop()
-            self._counters = appender.counters
-            self._synchronize()  # a queued kernel may still read pinned memory of ours
-            appender.raise_error()
+        launcher, self._launcher = self._launcher, None  # the table stays, since a captured graph may still write to it
+        if self._appender is not None:
+            if launcher is not None:
+                self._appender.stop()
+                self._synchronize()  # a queued kernel may still read pinned memory of ours
+            self._appender.raise_error()
 
     def __enter__(self) -> Self:
         return self

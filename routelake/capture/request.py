@@ -7,17 +7,19 @@ from typing import Any
 from numpy.typing import NDArray
 
 from routelake.errors import InputError
+from routelake.lake.format.metadata import RequestMetadata
 from routelake.validation import whole_number
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class Request(RequestMetadata):
     """A request as its engine sees it, just before its KV blocks are freed. Everything here is on the host.
 
     `token_ids` is the whole sequence so far, without rejected or unverified draft tokens. If it is a list it is
     read later, not copied: it may grow, but what it holds must not change. `blocks` is the block table, from
     position 0. `computed_tokens` says how many tokens have been through the model, and defaults to all but the last.
-    The other fields go to `Writer.append`.
+    `handle` is the engine's own id for it, where `request_id` is not unique among those that are running, or is not
+    known until it ends. The other fields go to `Writer.append`.
     """
 
     request_id: str
@@ -25,15 +27,7 @@ class Request:
     blocks: Sequence[int] | NDArray[Any]
     _: KW_ONLY
     computed_tokens: int | None = None
-    start: int = 0
-    prompt_tokens: int | None = None
-    cached_tokens: int = 0
-    logprobs: Sequence[float] | NDArray[Any] | None = None
-    step: int | None = None
-    group: str | None = None
-    labels: Mapping[str, str] | None = None
-    final: bool = True
-    finish_reason: str | None = None
+    handle: str | None = None
 
 
 @dataclass(frozen=True)

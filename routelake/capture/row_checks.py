@@ -44,16 +44,16 @@ class RowChecker:
     versions: Sequence[tuple[int, int]]  # (first epoch, policy version)
 
     def join(self, pieces: Sequence[Piece], token_ids: NDArray[np.int64], start: int) -> Rows:
-        """The rows of positions `start` to N - 2. Those that no piece covers are missing."""
+        """The rows of positions `start` to N - 2. Those that no piece covers are missing, and a later piece wins."""
         layout, stop = self.layout, max(len(token_ids) - 1, start)
         valid, versions = np.zeros(stop - start, np.bool_), np.full(stop - start, -1, np.int64)
         words: NDArray[np.int64] | None = None
         counts: dict[tuple[int, int], NDArray[Any]] = {}
         reasons: list[str] = []
         num_covered = num_dropped = 0
-        for piece in pieces:
+        for number, piece in enumerate(pieces):
             base, end = piece.cuts[0], piece.cuts[-1]
-            first, last = max(base, start), min(end, stop)
+            first, last = max(base, start), min(end, stop, *(later.cuts[0] for later in pieces[number + 1 :]))
             if first >= last:
                 continue
             num_covered += last - first

@@ -28,6 +28,7 @@ class Uploader:
         self._on_gpu = device.type == "cuda"
         if self._on_gpu:
             self._pinned = torch.empty(UPLOAD_WORDS, dtype=torch.int64, pin_memory=True)
+            self._copy = torch.empty(UPLOAD_WORDS, dtype=torch.int64, device=device)
             self._buffer = self._pinned.numpy().data
             self._half_words = UPLOAD_WORDS // 2
             self._last_read: list[Any] = [torch.Event(device), torch.Event(device)]
@@ -38,12 +39,15 @@ class Uploader:
         size = len(values)
         if not self._on_gpu:
             return torch.from_numpy(np.array(values, np.int64)), 0
-        if size > _MAX_SHARED_WORDS or (self._used + size > self._half_words and not self._turn(size)):
+        if self._used + size > self._half_words and not self._turn(size):
             return torch.from_numpy(np.array(values, np.int64)).pin_memory().to(self._device, non_blocking=True), 0
         first = self._half * self._half_words + self._used
         self._used += size
         struct.pack_into(f"{size}q", self._buffer, 8 * first, *values)
-        return self._pinned, first
+        if size <= _MAX_SHARED_WORDS:
+            return self._pinned, first
+        self._copy[first : first + size].copy_(self._pinned[first : first + size], non_blocking=True)
+        return self._copy, first
 
     def vector(self, values: Sequence[int]) -> torch.Tensor:
         tensor, first = self.share(values)

@@ -39,6 +39,10 @@ class Kernel:
         variables = [parameter.name for parameter in parameters if parameter.annotation != "tl.constexpr"]
         return triton.jit(self._function, do_not_specialize=variables)
 
+    @property
+    def num_binaries(self) -> int:
+        return len(self._binaries)
+
     def __call__(
         self,
         device: torch.device,

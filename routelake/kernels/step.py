@@ -57,40 +57,41 @@ def scatter_step(
     dense = strides == (layout.top_k, 1)
     aligned = dense and not any(address % 16 for address in addresses)
 
-    num_tokens, num_words = len(tokens.kv_slots), len(ids) * layout.words_per_layer
-    block_tokens, block_words, num_warps = _SMALL_TILE if num_tokens <= _SMALL_STEP else _LARGE_TILE
-    if num_words < block_words:
-        block_tokens *= block_words // next_power_of_2(num_words)
-        block_words = next_power_of_2(num_words)
+    num_words = len(ids) * layout.words_per_layer
     columns = (tokens.kv_slots, tokens.token_ids, tokens.positions)
-    _scatter_step(
-        table.device,
-        -(-num_tokens // block_tokens) * -(-num_words // block_words),
-        (table, control, *columns, control if tokens.count is None else tokens.count),
-        (
+    tensors = (table, control, *columns, control if tokens.count is None else tokens.count)
+    constants = (
+        8 * dtype.itemsize,
+        dense,
+        aligned,
+        tokens.count is not None,
+        len(ids),
+        layout.num_experts,
+        layout.top_k,
+        layout.lanes,
+        layout.words_per_layer,
+        layout.tag_column,
+    )
+
+    def launch(num_tokens: int, block_tokens: int, block_words: int, num_warps: int) -> None:
+        if num_words < block_words:
+            block_tokens *= block_words // next_power_of_2(num_words)
+            block_words = next_power_of_2(num_words)
+        scalars = (
             tuple(address | _OPAQUE for address in addresses),
             *strides,
             *(column.stride(0) for column in columns),
             num_tokens,
             len(table),
             first_layer * layout.words_per_layer,
-        ),
-        (
-            8 * dtype.itemsize,
-            dense,
-            aligned,
-            tokens.count is not None,
-            len(ids),
-            layout.num_experts,
-            layout.top_k,
-            layout.lanes,
-            layout.words_per_layer,
-            layout.tag_column,
-            block_tokens,
-            block_words,
-        ),
-        num_warps,
-    )
+        )
+        num_programs = max(-(-num_tokens // block_tokens) * -(-num_words // block_words), 1)
+        _scatter_step(table.device, num_programs, tensors, scalars, (*constants, block_tokens, block_words), num_warps)
+
+    num_binaries, small = _scatter_step.num_binaries, len(tokens.kv_slots) <= _SMALL_STEP
+    launch(len(tokens.kv_slots), *(_SMALL_TILE if small else _LARGE_TILE))
+    if _scatter_step.num_binaries > num_binaries:  # a warm-up compiles both tiles, whatever its size
+        launch(0, *(_LARGE_TILE if small else _SMALL_TILE))
 
 
 def scatter_step_reference(

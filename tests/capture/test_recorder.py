@@ -281,8 +281,7 @@ def stall(monkeypatch):
 def test_with_a_stalled_writer_the_engine_goes_on_and_dropped_rows_are_committed_as_missing(new_driver, stall):
     driver = new_driver(staging_bytes=1100)  # room for two requests of 512 bytes
     resume, rows = stall(driver), driver.compute(TOKENS[:8], [0, 1])
-    for name in "abcd":
-        driver.recorder.finish([Request(name, TOKENS, [0, 1])])
+    driver.recorder.finish([Request(name, TOKENS, [0, 1]) for name in "abcd"])
     assert driver.recorder.counters == Counters()
     resume.set()
     assert [driver.rows(name) for name in "abcd"] == [rows, rows, NOTHING, NOTHING]

@@ -19,7 +19,8 @@ class Options:
     run: str
     rollup_labels: tuple[str, ...] | None = None
     only_tagged: bool = False  # leave out the requests that carry no tags, such as health checks and evaluations
-    staging_bytes: int | None = None
+    untested_version: bool = False  # start in a release of the engine that routelake has not been run in
+    staging_bytes: int = 256 * 2**20
     source: str | None = None
     batch_bytes: int | None = None
     batch_age: float | None = None
@@ -36,7 +37,10 @@ class Options:
             given[name] = validation.text(name, given[name])
         if "rollup_labels" in given:
             given["rollup_labels"] = tuple(validation.texts("rollup_labels", given["rollup_labels"]))
-        return cls(**given | {"only_tagged": flag("only_tagged", given.get("only_tagged", False))})
+        for name in given.keys() & {"only_tagged", "untested_version"}:
+            given[name] = validation.flag(name, given[name])
+        validation.whole_number("staging_bytes", given.get("staging_bytes", 1), 1)
+        return cls(**given)
 
     def open_run(self, shape: ModelShape, model: str) -> Run:
         """Create the run, or check that it has this shape. A model's folder may differ from start to start."""
@@ -62,9 +66,3 @@ def known_keys(what: str, given: Any, names: list[str]) -> dict[str, Any]:
         if name not in names:
             raise InputError(f"{what} has no {name!r}; it takes {', '.join(names)}")
     return {name: value for name, value in given.items() if value is not None}
-
-
-def flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise InputError(f"{name} must be true or false, not {value!r}")
-    return bool(value)

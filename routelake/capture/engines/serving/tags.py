@@ -1,28 +1,26 @@
 """What a caller says of one request."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from routelake import validation
-from routelake.capture.engines.serving.options import flag, known_keys
+from routelake.capture.engines.serving.options import known_keys
+from routelake.lake.format import metadata
 
 
-@dataclass(frozen=True, kw_only=True)
-class Tags:
-    """Each is the field of the same name in `capture.Request`."""
-
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Tags(metadata.Tags):
     request_id: str | None = None
-    step: int | None = None
-    group: str | None = None
-    labels: Mapping[str, str] | None = None
-    final: bool = True
     start: int = 0  # earlier turns have stored the rows before this position
 
     @classmethod
     def read(cls, given: Any) -> Self:
-        given = known_keys("a request's 'routelake'", given, list(_CHECKS))
-        return cls(**{name: _CHECKS[name](name, value) for name, value in given.items()})
+        tags = cls(**known_keys("a request's 'routelake'", given, [field.name for field in fields(cls)]))
+        metadata.SegmentMetadata.of(tags).columns()
+        validation.whole_number("start", tags.start)
+        if tags.request_id is not None:
+            validation.text("request_id", tags.request_id)
+        return tags
 
     def key(self, engine_id: str, choice: int | None = None) -> str:
         """The request's id in the lake. `choice` numbers the samples of a request that asked for several."""
@@ -30,17 +28,11 @@ class Tags:
         return base if choice is None else f"{base}#{choice}"
 
     def request_fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "request_id"}
-
-
-_CHECKS: dict[str, Any] = {
-    "request_id": validation.text,
-    "step": validation.whole_number,
-    "group": validation.label,
-    "labels": lambda name, value: dict(validation.labels(value)),
-    "final": flag,
-    "start": validation.whole_number,
-}
+        """Keywords for `capture.Request`, as plain JSON values."""
+        columns = metadata.SegmentMetadata.of(self).columns()
+        plain = {"group": columns["group_id"], "labels": dict(columns["labels"]), "final": columns["final"]}
+        plain |= {"step": columns["step"], "start": int(self.start)}
+        return {name: value for name, value in self.keywords().items() if name != "request_id"} | plain
 
 
 def version_number(version: Any) -> int | None:
