@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -46,6 +47,14 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise InputError(f"{name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def switch(variable: str, default: bool) -> bool:
+    """An environment variable that is on or off."""
+    setting = os.environ.get(variable, "").strip().lower()
+    if setting not in ("", "0", "1", "false", "true"):
+        raise InputError(f"{variable} must be 0 or 1, not {setting!r}")
+    return setting in ("1", "true") if setting else default
 
 
 def whole_number(name: str, value: Any, low: int = 0, high: int = 2**63 - 1) -> int:

@@ -24,6 +24,7 @@ COMMANDS = [
     "export",
     "coactivation",
     "compare",
+    "check",
     "verify",
     "compact",
     "delete",

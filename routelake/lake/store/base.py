@@ -1,14 +1,22 @@
 """What the lake needs from a store."""
 
+import re
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
+from routelake import validation
 from routelake.errors import StorageError
 
 
 class MissingObjectError(StorageError):
     """The store works, and has no such key."""
+
+
+class UnsupportedError(StorageError):
+    """The store understood a call, and does not offer it."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,8 @@ class Store(ABC):
     """Keys are relative to the lake. Every method is safe in threads, raises StorageError, and survives a pickle."""
 
     url: str
+    _conditions: Sequence[str] = ("create",)  # the ways to ask this kind of store not to overwrite
+    _condition: str | None = None  # the one that it has been seen to obey
 
     @abstractmethod
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes:
@@ -30,9 +40,46 @@ class Store(ABC):
     @abstractmethod
     def put(self, key: str, data: bytes | memoryview) -> None: ...
 
-    @abstractmethod
     def put_if_absent(self, key: str, data: bytes) -> bool:
-        """Create the object whole. False if the key was taken, which a retry of this very call may have done."""
+        """Create the object whole. False if the key was taken, which a retry of this very call may have done.
+
+        Some stores accept the condition and overwrite all the same, so the first call tries it on a key of its own.
+        """
+        if condition := self.working_condition(key[: key.rfind("/") + 1]):
+            return self._create(key, data, condition)
+        if not validation.switch("ROUTELAKE_UNCONDITIONAL_PUTS", False):
+            raise UnsupportedError(
+                f"{self.url} has no conditional put (If-None-Match), so one process could overwrite another's commit; "
+                "run `routelake check` on it, or accept that with ROUTELAKE_UNCONDITIONAL_PUTS=1"
+            )
+        self._conditions = ()
+        try:
+            self.get(key)
+        except MissingObjectError:
+            self.put(key, data)
+            return True
+        return False
+
+    def working_condition(self, folder: str) -> str | None:
+        """The way in which this store refuses to overwrite, if it has one. It is tried out in `folder`, once."""
+        if self._condition is None:
+            self._condition = next((each for each in self._conditions if self._obeys(each, folder)), None)
+        return self._condition
+
+    def _obeys(self, condition: str, folder: str) -> bool:
+        key = folder + temporary_name()
+        try:
+            self._create(key, b"first", condition)
+            obeyed = not self._create(key, b"second", condition)
+        except UnsupportedError:
+            self.put(key, b"")  # it raises too if the fault is not the condition's
+            obeyed = False
+        with suppress(StorageError):  # a writer need not be allowed to delete; gc removes what stays
+            self.delete([key])
+        return obeyed
+
+    @abstractmethod
+    def _create(self, key: str, data: bytes, condition: str) -> bool: ...
 
     @abstractmethod
     def list_keys(self, folder: str, after: str = "") -> list[str]:
@@ -52,3 +99,20 @@ class Store(ABC):
 
     def locate(self, key: str) -> str:
         return f"{self.url}/{key}"
+
+    def another_client(self) -> "Store":
+        """For `check`: the same store, whose calls do not wait for this one's, as another process's would not."""
+        return self
+
+    def remove_folder(self, folder: str) -> None:
+        """For `check`: remove a folder that no other process writes to, with all in it."""
+        self.delete(self.list_keys(folder))
+
+
+def temporary_name() -> str:
+    return f".routelake-{uuid.uuid4().hex}.tmp"
+
+
+def is_temporary(key: str) -> bool:
+    """Whether this is what a killed write leaves."""
+    return re.fullmatch(r"\.routelake-[0-9a-f]{32}\.tmp", key.rpartition("/")[2]) is not None

@@ -1,9 +1,8 @@
 """Folders, and every other store that fsspec knows."""
 
+import copy
 import os
-import re
 import threading
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -12,22 +11,38 @@ from typing import Any
 import fsspec
 
 from routelake.errors import InputError, StorageError
-from routelake.lake.store.base import MissingObjectError, Store, StoredObject
+from routelake.lake.store.base import MissingObjectError, Store, StoredObject, is_temporary, temporary_name
+
+__all__ = ["FolderStore", "FsspecStore", "is_temporary", "write_file"]
 
 # fsspec shares one instance of a file system, and the synchronous ones (memory, FTP) are not safe in threads.
-_ONE_AT_A_TIME = threading.Lock()
+# By process id: the lock may have been held at a fork.
+_ONE_AT_A_TIME: dict[int, threading.Lock] = {}
 
 
 class FsspecStore(Store):
     def __init__(self, url: str) -> None:
         try:
-            self._fs, root = fsspec.core.url_to_fs(url)
+            filesystem, root = fsspec.core.url_to_fs(url)
         except (ValueError, ImportError) as error:
             raise InputError(f"cannot open {url}: {error}") from error
         except OSError as error:
             raise StorageError(f"cannot open {url}: {error}") from error
         self._root: str = root.rstrip("/")
         self.url = url.rstrip("/")
+        self._filesystems = {os.getpid(): filesystem}
+        self._takes_turns = not filesystem.async_impl
+        self._cut_short: set[str] = set()  # paths whose creation failed, and may have left part of a file
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_filesystems": {0: self._fs}}
+
+    @property
+    def _fs(self) -> Any:
+        """Each process has its own, since its connections and its event loop do not survive a fork."""
+        if (pid := os.getpid()) not in self._filesystems:
+            self._filesystems[pid] = copy.deepcopy(next(iter(self._filesystems.values())))  # made anew, as by a pickle
+        return self._filesystems[pid]
 
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes:
         start, end = span or (None, None)
@@ -38,7 +53,7 @@ class FsspecStore(Store):
         with self._explained("write", key):
             self._write(self._path(key), data, replace=True)
 
-    def put_if_absent(self, key: str, data: bytes) -> bool:
+    def _create(self, key: str, data: bytes, condition: str) -> bool:
         with self._explained("write", key):
             return self._write(self._path(key), data, replace=False)
 
@@ -63,6 +78,18 @@ class FsspecStore(Store):
             with suppress(MissingObjectError), self._explained("delete", key):
                 self._remove(self._path(key))
 
+    def another_client(self) -> Store:
+        other = copy.copy(self)
+        if "memory" not in self._fs.protocol:  # which no other process can reach
+            own = type(self._fs)(*self._fs.storage_args, **self._fs.storage_options, skip_instance_cache=True)
+            other._filesystems, other._takes_turns = {os.getpid(): own}, False
+        return other
+
+    def remove_folder(self, folder: str) -> None:
+        super().remove_folder(folder)
+        with suppress(StorageError), self._explained("delete", folder):  # the empty folders, where there are such
+            self._fs.rm(self._path(folder), recursive=True)
+
     def _modified(self, path: str) -> float:
         return float(self._fs.modified(path).timestamp())
 
@@ -83,11 +110,45 @@ class FsspecStore(Store):
 
     def _write(self, path: str, data: bytes | memoryview, replace: bool) -> bool:
         self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+        if not self._fs.async_impl and type(self._fs).mv is not fsspec.AbstractFileSystem.mv:  # it can rename
+            return self._write_and_rename(path, bytes(data), replace)
         try:
             self._fs.pipe_file(path, bytes(data), mode="overwrite" if replace else "create")
         except FileExistsError:
-            return False
+            return path in self._cut_short and self._complete(path, bytes(data))
+        except Exception:
+            if not replace:
+                self._cut_short.add(path)
+            raise
         return True
+
+    def _write_and_rename(self, path: str, data: bytes, replace: bool) -> bool:
+        """On HDFS, SFTP and their like a file shows as soon as it is opened, so it gets its name only when whole."""
+        temporary = f"{path.rpartition('/')[0]}/{temporary_name()}"
+        try:
+            self._fs.pipe_file(temporary, data)
+            if self._fs.exists(path):
+                if not replace:
+                    return False
+                self._fs.rm_file(path)
+            self._fs.mv(temporary, path)
+            if not self._fs.exists(temporary):
+                return True
+            if replace or not self._fs.exists(path):  # WebHDFS reports no error
+                raise OSError("the store did not rename the file")
+            return False
+        finally:
+            with suppress(Exception):  # gc removes what stays
+                if self._fs.exists(temporary):
+                    self._fs.rm_file(temporary)
+
+    def _complete(self, path: str, data: bytes) -> bool:
+        """Finish a file that our own failed attempt began."""
+        stored = bytes(self._fs.cat_file(path))
+        begun = len(stored) < len(data) and data.startswith(stored)
+        if begun:
+            self._fs.pipe_file(path, data, mode="overwrite")
+        return begun
 
     def _path(self, key: str) -> str:
         if ".." in key.split("/"):
@@ -95,7 +156,7 @@ class FsspecStore(Store):
         return f"{self._root}/{key}"
 
     def _guard(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._fs.async_impl else _ONE_AT_A_TIME
+        return _ONE_AT_A_TIME.setdefault(os.getpid(), threading.Lock()) if self._takes_turns else nullcontext()
 
     @contextmanager
     def _explained(self, action: str, key: str) -> Iterator[None]:
@@ -113,7 +174,9 @@ class FolderStore(FsspecStore):
     """fsspec's local writes are neither atomic nor durable, so it writes for itself."""
 
     def __init__(self, folder: str) -> None:
-        self._fs = fsspec.filesystem("file")
+        self._filesystems = {os.getpid(): fsspec.filesystem("file")}
+        self._takes_turns = False
+        self._condition = "create"  # `write_file` sees to it
         self._root = self.url = Path(folder).expanduser().absolute().as_posix()
 
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes:
@@ -123,9 +186,6 @@ class FolderStore(FsspecStore):
                 return file.read()
             file.seek(span[0])
             return file.read(span[1] - span[0])
-
-    def _guard(self) -> AbstractContextManager[Any]:
-        return nullcontext()
 
     def _children(self, folder: str) -> list[tuple[str, bool]]:
         # fsspec's `ls` stats every file, which makes a poll slow, and fails where a temporary file has just gone.
@@ -145,15 +205,10 @@ class FolderStore(FsspecStore):
             os.rmdir(os.path.dirname(path))
 
 
-def is_temporary(key: str) -> bool:
-    """Whether this is what a killed `write_file` leaves."""
-    return re.fullmatch(r"\.routelake-[0-9a-f]{32}\.tmp", key.rpartition("/")[2]) is not None
-
-
 def write_file(path: Path, data: bytes | memoryview, replace: bool = True) -> bool:
     """The file appears whole, and is on the disk when this returns. False if it exists and may not be replaced."""
     _make_folder(path.parent)
-    temporary = path.with_name(f".routelake-{uuid.uuid4().hex}.tmp")
+    temporary = path.with_name(temporary_name())
     try:
         with temporary.open("wb") as file:
             file.write(data)

@@ -1,27 +1,56 @@
 """S3 and its look-alikes, through boto3 and the standard AWS settings."""
 
-import functools
+import copy
 import os
 import threading
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import tenacity
 
 from routelake.errors import InputError, StorageError
-from routelake.lake.store.base import MissingObjectError, Store, StoredObject
+from routelake.lake.store.base import MissingObjectError, Store, StoredObject, UnsupportedError
+from routelake.lake.store.s3_client import CONDITIONS, new_client
+from routelake.lake.threads import parallel_map
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-_ATTEMPTS = 4  # for what botocore does not retry: a body cut short, 409 on a conditional put, a partial delete
+Result = TypeVar("Result")
+
 READ_TIMEOUT = 30  # seconds of silence, after which a new connection is likely to be quicker
 _DELETE_BATCH = 1000
 _BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "InvalidTokenId"}
+# A 400 with any other code is how stores refuse what they do not offer.
+_NOT_THE_CALLS_FAULT = {
+    "RequestTimeout",
+    "IncompleteBody",
+    "BadDigest",
+    "InvalidBucketName",
+    "InvalidRegionName",
+    "AuthorizationHeaderMalformed",
+}
 _CREDENTIALS_HINT = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 
 
+class _PassingError(StorageError):
+    """What botocore does not retry: a body cut short, two puts to one key at once, a delete that left some keys."""
+
+
+# Together the pauses are over a second, which is how often GCS and R2 let one key be written.
+_retried = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(_PassingError),
+    stop=tenacity.stop_after_attempt(4),
+    wait=tenacity.wait_exponential(0.1, exp_base=3),
+    reraise=True,
+)
+
+
 class S3Store(Store):
+    _conditions: Sequence[str] = tuple(CONDITIONS)
+
     def __init__(self, path: str) -> None:
         self._bucket, _, prefix = path.partition("/")
         if not self._bucket:
@@ -33,9 +62,12 @@ class S3Store(Store):
         # By process id: a forked child must use neither its parent's sockets nor a lock that was held at the fork.
         self._clients: dict[int, S3Client] = {}
         self._locks: dict[int, threading.Lock] = {}
+        # Calls that this store has refused. S3 Express, whose buckets are named so, lists in no order.
+        self._lacks = {"StartAfter"} if self._bucket.endswith(("--x-s3", "--xa-s3")) else set()
+        self._page_size: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return S3Store, (self._path,)
+        return S3Store, (self._path,), {"_condition": self._condition}
 
     @property
     def _client(self) -> "S3Client":
@@ -43,53 +75,56 @@ class S3Store(Store):
         with self._locks.setdefault(pid, threading.Lock()):
             client = self._clients.get(pid)
             if client is None:
-                client = self._clients[pid] = _new_client()
+                client = self._clients[pid] = new_client(READ_TIMEOUT)
             return client
 
+    @_retried
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes:
         from botocore.exceptions import BotoCoreError, ClientError
 
         options: dict[str, Any] = {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
-        attempt = 1
         with self._explained("read", key):
-            while True:
-                try:
-                    body = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key, **options)["Body"]
-                except ClientError as error:
-                    if _code(error) == "InvalidRange":
-                        return b""
-                    raise
-                try:
-                    return body.read()
-                except BotoCoreError:
-                    if attempt == _ATTEMPTS:
-                        raise
-                    attempt += 1
+            try:
+                reply = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key, **options)
+            except ClientError as error:
+                if _code(error) == "InvalidRange":
+                    return b""
+                raise
+        try:
+            data = reply["Body"].read()
+        except BotoCoreError as error:
+            raise _PassingError(f"cannot read {self.locate(key)}: {error}") from error
+        # OSS answers a range that passes the end with the whole object.
+        return data[span[0] : span[1]] if span and reply["ResponseMetadata"]["HTTPStatusCode"] != 206 else data
 
+    @_retried
     def put(self, key: str, data: bytes | memoryview) -> None:
         with self._explained("write", key):
             self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=bytes(data))
 
-    def put_if_absent(self, key: str, data: bytes) -> bool:
+    @_retried
+    def _create(self, key: str, data: bytes, condition: str) -> bool:
         from botocore.exceptions import ClientError
 
-        attempt = 1
+        options: dict[str, Any] = {"Condition": condition}
         with self._explained("write", key):
-            while True:
-                try:
-                    self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data, IfNoneMatch="*")
-                    return True
-                except ClientError as error:
-                    if _code(error) == "PreconditionFailed":
-                        return False
-                    if _code(error) != "ConditionalRequestConflict" or attempt == _ATTEMPTS:
-                        raise
-                    time.sleep(0.1 * attempt)
-                    attempt += 1
+            try:
+                self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data, **options)
+            except ClientError as error:
+                if _status(error) == 412 or _code(error) == "FileAlreadyExists":
+                    return False
+                if _status(error) in (401, 403) and "goog" in condition:  # no other store knows Google's signature
+                    raise UnsupportedError(f"cannot write {self.locate(key)}: {error}") from error
+                raise
+        return True
 
     def list_keys(self, folder: str, after: str = "") -> list[str]:
-        pages = self._list(folder, **({"StartAfter": self._prefix + after} if after else {}))
-        return sorted(item["Key"][len(self._prefix) :] for page in pages for item in page.get("Contents", ()))
+        def from_after() -> list[Any]:
+            return self._list(folder, StartAfter=self._prefix + after)
+
+        pages = self._preferably("StartAfter", from_after, lambda: self._list(folder)) if after else self._list(folder)
+        keys = (item["Key"][len(self._prefix) :] for page in pages for item in page.get("Contents", ()))
+        return sorted(key for key in keys if key > after)
 
     def list_objects(self, folder: str) -> list[StoredObject]:
         items = (item for page in self._list(folder) for item in page.get("Contents", ()))
@@ -106,24 +141,44 @@ class S3Store(Store):
 
     def delete(self, keys: Sequence[str]) -> None:
         for first in range(0, len(keys), _DELETE_BATCH):
-            left = [self._prefix + key for key in keys[first : first + _DELETE_BATCH]]
-            for attempt in range(1, _ATTEMPTS + 1):
-                with self._explained("delete", keys[first]):
-                    objects: Any = [{"Key": key} for key in left]
-                    reply = self._client.delete_objects(Bucket=self._bucket, Delete={"Objects": objects, "Quiet": True})
-                # The call succeeds even if some keys fail.
-                errors = [error for error in reply.get("Errors", ()) if error.get("Code") != "NoSuchKey"]
-                if not errors:
-                    break
-                if attempt == _ATTEMPTS:
-                    example = f"s3://{self._bucket}/{errors[0].get('Key')}"
-                    raise StorageError(
-                        f"cannot delete {len(errors)} objects, such as {example}: {errors[0].get('Code')}"
-                    )
-                left = [error["Key"] for error in errors]
-                time.sleep(0.1 * attempt)
+            left = list(keys[first : first + _DELETE_BATCH])
+            self._preferably("DeleteObjects", partial(self._delete_batch, left), partial(self._delete_each, left))
+
+    def another_client(self) -> Store:
+        other = copy.copy(self)
+        other._page_size = 2  # so that `check` reads several pages
+        return other
+
+    @_retried
+    def _delete_batch(self, left: list[str]) -> None:
+        """The call succeeds even if some keys fail. They stay in `left`."""
+        with self._explained("delete", left[0]):
+            objects: Any = [{"Key": self._prefix + key} for key in left]
+            reply = self._client.delete_objects(Bucket=self._bucket, Delete={"Objects": objects, "Quiet": True})
+        if errors := [error for error in reply.get("Errors", ()) if error.get("Code") != "NoSuchKey"]:
+            left[:] = [error["Key"].removeprefix(self._prefix) for error in errors]
+            example = f"{self.locate(left[0])}: {errors[0].get('Code')}"
+            raise _PassingError(f"cannot delete {len(errors)} objects, such as {example}")
+
+    def _delete_each(self, keys: list[str]) -> None:
+        @_retried
+        def delete(key: str) -> None:
+            with suppress(MissingObjectError), self._explained("delete", key):
+                self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+
+        parallel_map(delete, keys)
+
+    def _preferably(self, feature: str, with_it: Callable[[], Result], without: Callable[[], Result]) -> Result:
+        if feature not in self._lacks:
+            with suppress(UnsupportedError):
+                return with_it()
+        result = without()
+        self._lacks.add(feature)
+        return result
 
     def _list(self, folder: str, **options: Any) -> list[Any]:
+        if self._page_size:
+            options["MaxKeys"] = self._page_size
         with self._explained("list", folder):
             paginator = self._client.get_paginator("list_objects_v2")
             return list(paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + folder, **options))
@@ -146,6 +201,10 @@ class S3Store(Store):
                 cause = f"the store refused the credentials ({code}); {_CREDENTIALS_HINT}"
             else:
                 cause = f"the store answered {code}: {error.response.get('Error', {}).get('Message', '')}"
+                if code == "ConditionalRequestConflict" or _status(error) == 429:
+                    raise _PassingError(f"{failed}: {cause}") from error
+                if _status(error) in (405, 501) or (_status(error) == 400 and code not in _NOT_THE_CALLS_FAULT):
+                    raise UnsupportedError(f"{failed}: {cause}") from error
             raise StorageError(f"{failed}: {cause}") from error
         except NoCredentialsError as error:
             raise StorageError(f"{failed}: no credentials were found; {_CREDENTIALS_HINT}") from error
@@ -153,26 +212,8 @@ class S3Store(Store):
             raise StorageError(f"{failed}: {' '.join(str(error).split())}") from error
 
 
-def _new_client() -> "S3Client":
-    """From a new session, so that the settings and credentials are those of now."""
-    import boto3
-    import botocore.session
-    from botocore.config import Config
-
-    session = botocore.session.get_session()
-    # Parsing S3's API description takes four fifths of the time to make a client, so sessions share the result.
-    session.register_component("data_loader", _loader())
-    config = Config(
-        max_pool_connections=64, connect_timeout=10, read_timeout=READ_TIMEOUT, retries={"mode": "standard"}
-    )
-    return boto3.session.Session(botocore_session=session).client("s3", config=config)
-
-
-@functools.cache
-def _loader() -> Any:
-    import botocore.session
-
-    return botocore.session.get_session().get_component("data_loader")
+def _status(error: Any) -> int:
+    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
 
 
 def _code(error: Any) -> str:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from routelake import validation
-from routelake.errors import InputError, RouteLakeError
+from routelake.errors import RouteLakeError
 from routelake.lake.write.batch_queue import SLOW_SECONDS, BatchQueue
 
 logger = logging.getLogger("routelake")
@@ -23,10 +23,7 @@ _hooked_pid = 0
 def wants_handler(choice: bool | None) -> bool:
     """The program's choice, or else the environment's, which is for writers that a library opens."""
     if choice is None:
-        setting = os.environ.get("ROUTELAKE_HANDLE_SIGTERM", "").strip().lower()
-        if setting not in ("", "0", "1", "false", "true"):
-            raise InputError(f"ROUTELAKE_HANDLE_SIGTERM must be 0 or 1, not {setting!r}")
-        return setting not in ("0", "false")
+        return validation.switch("ROUTELAKE_HANDLE_SIGTERM", True)
     return validation.flag("handle_sigterm", choice)
 
 
