@@ -2,22 +2,25 @@
 
 import copy
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import fsspec
+import fsspec.asyn
 
 from routelake.errors import InputError, StorageError
 from routelake.lake.store.base import MissingObjectError, Store, StoredObject, is_temporary, temporary_name
+from routelake.lake.threads import PerProcess, new_lock
 
 __all__ = ["FolderStore", "FsspecStore", "is_temporary", "write_file"]
 
 # fsspec shares one instance of a file system, and the synchronous ones (memory, FTP) are not safe in threads.
-# By process id: the lock may have been held at a fork.
-_ONE_AT_A_TIME: dict[int, threading.Lock] = {}
+_ONE_AT_A_TIME = PerProcess(new_lock)
+
+if hasattr(os, "register_at_fork"):  # older releases of fsspec leave it to us, and would wait for the parent's loop
+    os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
 class FsspecStore(Store):
@@ -156,7 +159,7 @@ class FsspecStore(Store):
         return f"{self._root}/{key}"
 
     def _guard(self) -> AbstractContextManager[Any]:
-        return _ONE_AT_A_TIME.setdefault(os.getpid(), threading.Lock()) if self._takes_turns else nullcontext()
+        return _ONE_AT_A_TIME() if self._takes_turns else nullcontext()
 
     @contextmanager
     def _explained(self, action: str, key: str) -> Iterator[None]:

@@ -10,17 +10,17 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from routelake.errors import FormatError, InputError, NotFoundError, StorageError
+from routelake.errors import FormatError, InputError, NotFoundError, RouteLakeError, StorageError
 from routelake.lake.format.commit import Kind
 from routelake.lake.format.segment import Segment
-from routelake.lake.write.committer import Batch, Committer, Prepared
+from routelake.lake.write.committer import Batch, Committer
 from routelake.lake.write.limits import Limits
-from routelake.lake.write.spool import Spool, SpooledBatch, SpoolFullError
+from routelake.lake.write.queue_states import Attempts, QueuedBatch, Stage, State
+from routelake.lake.write.spool import Spool, SpoolFullError, UnreadableError
 
 logger = logging.getLogger("routelake")
 
@@ -28,7 +28,7 @@ SLOW_SECONDS = 5.0  # a batch that has been due this long goes to the spool, as 
 _SPOOL_SECONDS = 15.0  # how long past its timeout a flush waits for a disk that is slow too
 _HALT_SECONDS = 3.0  # a thread that takes longer is waiting for the network, where it does no harm
 _ENCODED_AHEAD = 2  # batches; with one, cores stand idle while its largest bucket is finished
-_FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 30.0
+ADOPT_SECONDS = 30.0  # between looks for what other writers have left in the spool since
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,86 +44,21 @@ class WriterStats:
     dropped_segments: int = 0  # not even stored as missing
 
 
-class _State(Enum):
-    """Of the queue."""
-
-    OPEN = auto()
-    PAUSED = auto()  # the process is dying of SIGTERM: `add` waits, since it could not keep what it took
-    CLOSED = auto()  # `add` is refused, and the threads end once all is committed
-    HALTED = auto()  # the interpreter is exiting: the threads end now
-
-
-class _Stage(Enum):
-    """Of a batch. It only moves down this list, and may skip stages."""
-
-    FILLING = auto()  # it takes more entries; only the last batch does
-    FULL = auto()
-    ENCODING = auto()  # a thread has taken it, to encode it ahead of its turn
-    SPOOLED = auto()  # it has left the memory
-    COMMITTED = auto()
-
-
-@dataclass(eq=False)
-class _Item:
-    due: float  # when to commit it
-    stage: _Stage = _Stage.FILLING
-    spool_by: float = math.inf  # set by a flush with a timeout
-    batch: Batch | None = field(default_factory=Batch)  # None once it is only in the spool
-    nbytes: int = 0  # in memory
-    spooled: SpooledBatch | None = None
-    prepared: Prepared | None = None
-    lock: threading.Lock = field(default_factory=threading.Lock)  # orders spooling against the put of the commit
-
-    def stop_filling(self) -> None:
-        if self.stage is _Stage.FILLING:
-            self.stage = _Stage.FULL
-
-
-@dataclass
-class _Attempts:
-    """The attempts at commits, numbered from 1, and the back-off between those that fail."""
-
-    begun: int = 0
-    awaited: int = 0  # a flush waits for this one, so no back-off comes before it
-    failed: int = 0  # the one that raised `error`
-    error: Exception | None = None  # of the last to end
-    backoff: float = 0.0
-    retry_at: float = 0.0
-
-    def next_at(self) -> float:
-        return self.retry_at if self.begun >= self.awaited else 0.0
-
-    def fail(self, error: Exception) -> None:
-        self.failed, self.error = self.begun, error
-        self.backoff = min(2 * self.backoff, _MAX_BACKOFF) or _FIRST_BACKOFF
-        self.retry_at = time.monotonic() + self.backoff
-
-    def succeed(self) -> None:
-        self.error, self.backoff, self.retry_at = None, 0.0, 0.0
-
-
 class BatchQueue:
     def __init__(self, run: str, committer: Committer, spool: Spool, limits: Limits) -> None:
         self._run, self._committer, self._spool, self._limits = run, committer, spool, limits
         self._changed = threading.Condition()  # guards all below
-        now = time.monotonic()
-        self._queue = deque(
-            _Item(now, _Stage.SPOOLED, batch=None, spooled=left, prepared=left.prepared()) for left in spool.adopt()
-        )
-        self._state = _State.OPEN
+        self._queue: deque[QueuedBatch] = deque()
+        self._state = State.OPEN
         self._memory_bytes = 0
-        self._spool_bytes = sum(item.spooled.size for item in self._queue if item.spooled)
+        self._spool_bytes = 0
         self._stats = WriterStats()
-        self._attempts = _Attempts()
-        self._lost: FormatError | None = None  # for the next flush to report
+        self._attempts = Attempts()
+        self._skipped: RouteLakeError | None = None  # why a spooled batch was not sent, for the next flush to report
         self._spool_full: str | None = None  # why, until there is reason to try again
         self._warned_full = False
         self._threads: list[threading.Thread] = []
-        if self._queue:
-            logger.warning("run %r: sending %d batches that an earlier writer left in the spool", run, len(self._queue))
-            self._start()
-        else:
-            spool.release()
+        self._adopt()
 
     def stats(self) -> WriterStats:
         with self._changed:
@@ -143,9 +78,9 @@ class BatchQueue:
         with self._changed:
             limit = self._limits.max_bytes * (2 if reserve else 1)
             while True:
-                while self._state is _State.PAUSED:
+                while self._state is State.PAUSED:
                     self._changed.wait()
-                if self._state is not _State.OPEN:
+                if self._state is not State.OPEN:
                     raise InputError("the writer is closed")
                 if isinstance(self._attempts.error, NotFoundError):
                     raise NotFoundError(str(self._attempts.error))
@@ -172,28 +107,28 @@ class BatchQueue:
     def close(self) -> None:
         """Take no more entries, and seal the writer with its last commit."""
         with self._changed:
-            if self._state in (_State.OPEN, _State.PAUSED):
+            if self._state in (State.OPEN, State.PAUSED):
                 if self._threads:
                     tail, batch = self._tail()
                     batch.entries.append({"kind": Kind.SEAL})
                     tail.stop_filling()
                     self._make_due()
-                self._state = _State.CLOSED
+                self._state = State.CLOSED
                 self._changed.notify_all()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Commit what is queued, and let every `add` wait."""
-        self._switch(_State.OPEN, _State.PAUSED)
+        self._switch(State.OPEN, State.PAUSED)
         try:
             yield
         finally:
-            self._switch(_State.PAUSED, _State.OPEN)
+            self._switch(State.PAUSED, State.OPEN)
 
     def halt(self) -> None:
         """Stop trying, at the exit. A thread that is still inside Arrow when Python ends aborts the process."""
         with self._changed:
-            self._state = _State.HALTED
+            self._state = State.HALTED
             self._changed.notify_all()
         deadline = time.monotonic() + _HALT_SECONDS
         for thread in self._threads:
@@ -213,16 +148,27 @@ class BatchQueue:
             self._make_due()
             self._attempts.awaited = earlier + 1
             self._changed.notify_all()
-            while waiting and waiting[-1].stage is not _Stage.COMMITTED:
+            while waiting and waiting[-1].stage is not Stage.COMMITTED:
                 error = self._attempts.error if self._attempts.failed > earlier else None
-                in_memory = sum(item.nbytes for item in waiting if item.stage is not _Stage.COMMITTED)
+                in_memory = sum(item.nbytes for item in waiting if item.stage is not Stage.COMMITTED)
                 spooling = in_memory and not self._spool_full
                 give_up_at = deadline + _SPOOL_SECONDS if spooling else 0.0 if error else deadline
-                if self._state is _State.HALTED or self._wait_until(give_up_at):
+                if self._state is State.HALTED or self._wait_until(give_up_at):
                     raise StorageError(f"{error or 'the store is slow'}; {self._held(in_memory)}") from error
-            if self._lost:
-                lost, self._lost = self._lost, None
-                raise lost
+            if self._skipped:
+                skipped, self._skipped = self._skipped, None
+                raise skipped
+
+    def _adopt(self) -> None:
+        """Put what dead writers left at the front. A restarted engine's last writer may end after its new one began."""
+        left, now = self._spool.adopt(), time.monotonic()
+        self._adopt_at = now + ADOPT_SECONDS
+        if left:
+            logger.warning("run %r: sending %d batches that an earlier writer left in the spool", self._run, len(left))
+            with self._changed:
+                self._queue.extendleft(QueuedBatch(now, Stage.SPOOLED, batch=None, spooled=each) for each in left[::-1])
+                self._spool_bytes += sum(each.size for each in left)
+                self._start()
 
     def _held(self, in_memory: int) -> str:
         if in_memory:
@@ -232,16 +178,16 @@ class BatchQueue:
             )
         return f"the data is in the spool, {self._spool.folder}, for this writer or the run's next one here to send"
 
-    def _switch(self, old: _State, new: _State) -> None:
+    def _switch(self, old: State, new: State) -> None:
         with self._changed:
             if self._state is old:
                 self._state = new
                 self._make_due()
                 self._changed.notify_all()
 
-    def _tail(self) -> tuple[_Item, Batch]:
-        if not self._queue or self._queue[-1].stage is not _Stage.FILLING:
-            self._queue.append(_Item(time.monotonic() + self._limits.batch_age))
+    def _tail(self) -> tuple[QueuedBatch, Batch]:
+        if not self._queue or self._queue[-1].stage is not Stage.FILLING:
+            self._queue.append(QueuedBatch(time.monotonic() + self._limits.batch_age))
             self._changed.notify_all()
         tail = self._queue[-1]
         assert tail.batch is not None
@@ -265,7 +211,7 @@ class BatchQueue:
                 self._threads[-1].start()
 
     def _has_work(self) -> bool:
-        return bool(self._queue) if self._state is _State.CLOSED else self._state is not _State.HALTED
+        return bool(self._queue) if self._state is State.CLOSED else self._state is not State.HALTED
 
     def _wait_until(self, moment: float) -> bool:
         """True if the moment has come. Otherwise wait for it, or for any change."""
@@ -288,8 +234,10 @@ class BatchQueue:
                     self._changed.notify_all()
             else:
                 self._retire(item)
+                if self._state is State.OPEN and time.monotonic() >= self._adopt_at:
+                    self._adopt()
 
-    def _next_to_commit(self) -> _Item | None:
+    def _next_to_commit(self) -> QueuedBatch | None:
         with self._changed:
             while self._has_work():
                 if self._wait_until(max(self._queue[0].due, self._attempts.next_at()) if self._queue else math.inf):
@@ -298,7 +246,9 @@ class BatchQueue:
                     return self._queue[0]
             return None
 
-    def _send(self, item: _Item) -> None:
+    def _send(self, item: QueuedBatch) -> None:
+        if item.prepared is None and item.spooled:
+            item.prepared = item.spooled.prepared()
         while item.prepared is None or not self._committer.confirm(item.prepared):
             item.prepared = None
             batch = item.batch or self._load(item)
@@ -310,26 +260,31 @@ class BatchQueue:
                 if item.spooled:
                     item.spooled.note(prepared)
 
-    def _load(self, item: _Item) -> Batch | None:
+    def _load(self, item: QueuedBatch) -> Batch | None:
         assert item.spooled is not None
         try:
             batch = item.spooled.load()
         except FormatError as error:
             logger.error("run %r: a batch is lost: %s", self._run, error)
             item.spooled.set_aside()
-            self._lost = FormatError(f"a batch is lost: {error}")
+            self._skipped = FormatError(f"a batch is lost: {error}")
+            return None
+        except UnreadableError as error:
+            logger.error("run %r: %s", self._run, error)
+            if not item.spooled.adopted:  # a flush vouches for this writer's own appends
+                self._skipped = StorageError(str(error))
             return None
         with self._changed:  # the spool keeps no seal, which would be wrong in another writer's hands
-            if self._state is _State.CLOSED and item is self._queue[-1]:
+            if self._state is State.CLOSED and item is self._queue[-1]:
                 batch.entries.append({"kind": Kind.SEAL})
         return batch if batch.segments or batch.entries else None
 
-    def _retire(self, item: _Item) -> None:
+    def _retire(self, item: QueuedBatch) -> None:
         with item.lock:
             if item.spooled:
-                item.spooled.remove()
+                self._spool.remove(item.spooled)
             with self._changed:
-                item.stage, item.batch, item.prepared = _Stage.COMMITTED, None, None
+                item.stage, item.batch, item.prepared = Stage.COMMITTED, None, None
                 self._queue.popleft()
                 self._memory_bytes -= item.nbytes
                 self._spool_bytes -= item.spooled.size if item.spooled else 0
@@ -342,8 +297,6 @@ class BatchQueue:
                     last_commit_seconds=seconds,
                     max_commit_seconds=max(seconds, self._stats.max_commit_seconds),
                 )
-                if not self._queue:
-                    self._spool.release()
                 self._changed.notify_all()
 
     def _encode_ahead(self) -> None:
@@ -356,8 +309,8 @@ class BatchQueue:
         with self._changed:
             while self._has_work():
                 for item in islice(self._queue, 1, 1 + _ENCODED_AHEAD):
-                    if item.stage is _Stage.FULL:
-                        item.stage = _Stage.ENCODING
+                    if item.stage is Stage.FULL:
+                        item.stage = Stage.ENCODING
                         return item.batch
                 self._changed.wait()
             return None
@@ -368,7 +321,7 @@ class BatchQueue:
                 if item.batch is not None:
                     self._write_to_spool(item, item.batch)
 
-    def _next_to_spool(self) -> _Item | None:
+    def _next_to_spool(self) -> QueuedBatch | None:
         with self._changed:
             while self._has_work():
                 item = None if self._spool_full else next((item for item in self._queue if item.batch), None)
@@ -379,7 +332,7 @@ class BatchQueue:
                     return item
             return None
 
-    def _write_to_spool(self, item: _Item, batch: Batch) -> None:
+    def _write_to_spool(self, item: QueuedBatch, batch: Batch) -> None:
         try:
             spooled = self._spool.write(batch, item.prepared, self._limits.spool_bytes - self._spool_bytes)
         except Exception as error:  # whatever it is, `flush` must not wait for this thread for ever
@@ -393,5 +346,5 @@ class BatchQueue:
         with self._changed:
             self._memory_bytes -= item.nbytes
             self._spool_bytes += spooled.size
-            item.stage, item.spooled, item.batch, item.nbytes = _Stage.SPOOLED, spooled, None, 0
+            item.stage, item.spooled, item.batch, item.nbytes = Stage.SPOOLED, spooled, None, 0
             self._changed.notify_all()

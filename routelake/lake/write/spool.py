@@ -3,6 +3,8 @@
 Each writer has a folder, which it holds a lock on. The next writer of the same run takes over any folder whose lock is
 free. NNN.batch is a batch as a commit file and a token file. NNN.commit is the commit that may already have been put
 for it, which is what keeps it from being stored twice.
+
+A batch's file is removed only once it is committed, and a folder only once a listing shows no batch in it.
 """
 
 import errno
@@ -11,15 +13,19 @@ import logging
 import os
 import sys
 import tempfile
+import threading
 import time
 import uuid
-from contextlib import suppress
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import IO
 
 from routelake.errors import FormatError, StorageError
-from routelake.lake.format import checksum, commit, parquet, token_file
+from routelake.lake.format import checksum, commit, token_file
 from routelake.lake.format.commit import Kind, of_kind
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.packing import PackedRows
@@ -29,6 +35,10 @@ from routelake.lake.store.files import write_file
 from routelake.lake.write.committer import Batch, Prepared
 
 logger = logging.getLogger("routelake")
+
+_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # no fault of the file's
+_ANNOTATION = ["kind", "request_id", "annotations", "captured_at"]
+_lock_files: "weakref.WeakSet[IO[bytes]]" = weakref.WeakSet()
 
 
 def default_folder() -> Path:
@@ -44,29 +54,31 @@ class SpoolFullError(Exception):
     pass
 
 
+class UnreadableError(Exception):
+    pass
+
+
 class SpooledBatch:
-    def __init__(self, path: Path, manifest: Manifest) -> None:
+    def __init__(self, path: Path, manifest: Manifest, adopted: bool = False) -> None:
         self.path = path
+        self.adopted = adopted
         self.size = path.stat().st_size
+        self.unsent = False  # this writer has given up on it
         self._note = path.with_suffix(".commit")
         self._shape = manifest.shape
 
     def load(self) -> Batch:
-        """Raises FormatError if the file is damaged or gone."""
+        """Raises FormatError if the file is damaged or gone, and StorageError if it is worth another try."""
         location = str(self.path)
-        with parquet.damage_named(location):
-            try:
-                data = self.path.read_bytes()
-            except OSError as error:
-                if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # no fault of the file's: try again
-                    raise StorageError(f"cannot read {location}: {error.strerror}") from error
-                raise
+        try:
+            data = _read(self.path)
+        except UnreadableError:
+            self.unsent = True
+            raise
         split = 8 + int.from_bytes(data[:8], "little")
         entries = commit.decode("", 0, data[8:split], location).entries
         tokens = token_file.decode(data[split:], self._shape, location)
-        batch = Batch(
-            entries=of_kind(entries, Kind.ANNOTATION).select(["kind", "request_id", "annotations"]).to_pylist()
-        )
+        batch = Batch(entries=of_kind(entries, Kind.ANNOTATION).select(_ANNOTATION).to_pylist())
         first = 0
         for row in of_kind(entries, Kind.SEGMENT).select([part.name for part in fields(SegmentInfo)]).to_pylist():
             missing = tuple((hole["start"], hole["stop"]) for hole in row["missing"])
@@ -79,8 +91,8 @@ class SpooledBatch:
 
     def prepared(self) -> Prepared | None:
         """The commit that was noted, unless the note is damaged: to store twice is better than to store that."""
-        with suppress(OSError, FormatError, IndexError):
-            data = self._note.read_bytes()
+        with suppress(UnreadableError, FormatError, IndexError):
+            data = _read(self._note)
             entries = commit.decode("", 0, data, str(self._note)).entries
             return Prepared(entries["writer"][0].as_py(), entries["sequence"][0].as_py(), data)
         return None
@@ -99,6 +111,7 @@ class SpooledBatch:
             logger.warning("cannot remove %s, which is committed: %s", self.path, error)
 
     def set_aside(self) -> None:
+        self.unsent = True
         with suppress(OSError):
             self.path.rename(self.path.with_suffix(".damaged"))
 
@@ -110,17 +123,18 @@ class Spool:
         self._manifest = manifest
         self._own: Path | None = None
         self._locks: dict[Path, IO[bytes]] = {}
+        self._pending: Counter[Path] = Counter()  # how many batches of each folder are queued
+        self._changing = threading.Lock()  # guards the three above
         self._count = 0
 
     def adopt(self) -> list[SpooledBatch]:
         """The batches that this run's earlier writers on this machine left behind, oldest first."""
         batches = []
-        with suppress(OSError):  # there is no spool, as a rule
+        with self._unless_unreadable(self.folder):
             for folder in sorted(self.folder.iterdir()):
-                with suppress(OSError):  # its writer is alive, or has just removed it
-                    if not folder.name.startswith("."):
-                        self._locks[folder] = _lock(folder)
-                        batches += [SpooledBatch(path, self._manifest) for path in sorted(folder.glob("*.batch"))]
+                if not folder.name.startswith(".") and folder not in self._locks:
+                    with self._unless_unreadable(folder), self._changing:
+                        batches += self._take_over(folder)
         return batches
 
     def write(self, batch: Batch, prepared: Prepared | None, room: int) -> SpooledBatch:
@@ -130,26 +144,62 @@ class Spool:
         data = len(head).to_bytes(8, "little") + head + tokens
         if len(data) > room:
             raise SpoolFullError("it has reached spool_bytes")
-        try:
-            self._count += 1
-            path = self._own_folder() / f"{self._count:010d}.batch"
-            if prepared:
-                write_file(path.with_suffix(".commit"), prepared.data)
-            write_file(path, data)
-            return SpooledBatch(path, self._manifest)
-        except OSError as error:
-            raise SpoolFullError(error.strerror) from error
+        with self._changing:
+            try:
+                self._count += 1
+                path = self._own_folder() / f"{self._count:010d}.batch"
+                if prepared:
+                    write_file(path.with_suffix(".commit"), prepared.data)
+                write_file(path, data)
+                spooled = SpooledBatch(path, self._manifest)
+            except OSError as error:
+                self._release_if_done(self._own)
+                raise SpoolFullError(error.strerror) from error
+            self._pending[path.parent] += 1
+            return spooled
 
-    def release(self) -> None:
-        """Remove the folders, which hold no batch any more. Damaged files stay."""
-        for folder, lock in self._locks.items():
-            with lock, suppress(OSError):
-                for path in sorted(folder.iterdir()):  # a batch before its note
+    def remove(self, batch: SpooledBatch) -> None:
+        """The batch has left the queue."""
+        if not batch.unsent:
+            batch.remove()
+        with self._changing:
+            self._pending[batch.path.parent] -= 1
+            self._release_if_done(batch.path.parent)
+
+    @contextmanager
+    def _unless_unreadable(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError, BlockingIOError):
+            pass  # there is no spool, as a rule; or this folder's writer is alive, or has just removed it
+        except OSError as error:
+            logger.warning("cannot read the spool %s (%s): what it holds stays for later", folder, error.strerror)
+
+    def _take_over(self, folder: Path) -> list[SpooledBatch]:
+        self._locks[folder] = _lock(folder)
+        try:
+            paths = sorted(path for path in folder.iterdir() if path.suffix == ".batch")  # glob would hide an error
+            found = [SpooledBatch(path, self._manifest, adopted=True) for path in paths]
+            self._pending[folder] = len(found)
+            return found
+        finally:
+            self._release_if_done(folder)
+
+    def _release_if_done(self, folder: Path | None) -> None:
+        """Unlock a folder that has nothing queued. Batches that were not sent stay, and so do damaged files."""
+        if folder is None or self._pending[folder]:
+            return
+        del self._pending[folder]
+        if folder == self._own:
+            self._own = None
+        with self._locks.pop(folder), suppress(OSError):
+            paths = list(folder.iterdir())
+            if all(path.suffix != ".batch" for path in paths):
+                for path in paths:
                     if path.suffix != ".damaged":
                         path.unlink()
                 folder.rmdir()
                 self.folder.rmdir()
-        self._locks, self._own = {}, None
 
     def _own_folder(self) -> Path:
         if self._own is None:
@@ -169,10 +219,32 @@ def _lock(folder: Path) -> IO[bytes]:
         raise OSError(0, "there is no spool on Windows")
     import fcntl
 
-    file = (folder / "lock").open("ab")
+    file = (folder / "lock").open("ab", buffering=0)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
         file.close()
         raise
+    _lock_files.add(file)
     return file
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError as error:
+        raise FormatError(f"{path} is missing") from error
+    except OSError as error:
+        if error.errno in _PASSING:
+            raise StorageError(f"cannot read {path}: {error.strerror}") from error
+        raise UnreadableError(f"cannot read {path} ({error.strerror}), so it stays for a later writer") from error
+
+
+def _after_fork() -> None:
+    """Or a worker that outlives its parent would keep the parent's spool from being sent."""
+    for file in list(_lock_files):
+        file.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -80,7 +81,12 @@ class Writer:
             (validation.text("an annotation's name", name), validation.number(f"request {request_id!r}: {name}", value))
             for name, value in values.items()
         ]
-        entry = {"kind": Kind.ANNOTATION, "request_id": request_id, "annotations": annotations}
+        entry = {
+            "kind": Kind.ANNOTATION,
+            "request_id": request_id,
+            "annotations": annotations,
+            "captured_at": datetime.now(UTC),
+        }
         self._own_queue().add(entry, _ENTRY_BYTES, reserve=True)
 
     def flush(self, timeout: float | None = None) -> None:

@@ -1,4 +1,4 @@
-"""A process that writes, and ends badly: python -m tests.lake.dying_writer LAKE HOW."""
+"""A process that writes, and ends badly: python -m tests.lake.write.dying_writer LAKE HOW."""
 
 import atexit
 import itertools
@@ -60,6 +60,13 @@ def main(url, how):
     elif how == "killed-after-a-lost-reply":
         with_failing(lake, "put_if_absent", stores=True)
         kill()
+    elif how == "sigterm-while-appending":
+        writer = lake.run("run").writer(batch_age=3600)
+        for number in itertools.count():
+            append(writer, number)
+            os.write(1, b"+")
+            if number == 3:
+                os.kill(os.getpid(), signal.SIGTERM)
     elif how == "exit-with-the-store-down":
         atexit.register(lambda: print(threading.active_count(), "thread"))  # runs after the writer's handler
         append(with_failing(lake, "put", stores=False), 2)

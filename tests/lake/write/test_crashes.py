@@ -51,6 +51,12 @@ def test_exit_and_sigterm_flush_and_keep_the_exit_status(lake, how, status):
     assert_holds_once_each(lake.run("run"), 2)
 
 
+def test_an_append_that_returns_after_sigterm_is_stored_too(lake):
+    ended = die(lake, "sigterm-while-appending")
+    assert (ended.returncode, ended.stderr) == (-signal.SIGTERM, b"")
+    assert set(lake.run("run").request_ids()) >= set(map(str, range(len(ended.stdout))))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_process_flushes_its_own_writer_and_may_not_use_its_parents(lake):
     def child():

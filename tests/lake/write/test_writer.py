@@ -3,7 +3,7 @@ import errno
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +85,38 @@ def test_leaving_the_block_on_an_error_still_commits_and_a_closed_writer_refuses
     assert run.request_ids() == ["a"]
     with pytest.raises(InputError, match="closed"):
         writer.append("b", tokens(6), rows(5))
+
+
+@pytest.mark.parametrize("when_full", ["wait", "drop"])
+def test_an_append_that_races_with_close_is_stored_counted_or_refused(run, when_full):
+    def work(thread):
+        count = 0
+        with suppress(InputError):
+            while True:
+                writer.append(f"{thread}-{count}", tokens(6), rows(5))
+                count += 1
+        return count
+
+    writer = run.writer(max_bytes=20_000, spool_bytes=0, when_full=when_full)
+    with ThreadPoolExecutor(3) as pool:
+        counts = pool.map(work, range(3))
+        writer.append("first", tokens(6), rows(5))
+        writer.flush()
+        writer.close()
+    assert 1 + sum(counts) == len(run.request_ids()) + writer.stats.dropped_segments
+
+
+def test_a_close_that_runs_out_of_time_leaves_all_in_the_spool_and_can_be_called_again(run):
+    gate = Gate(run._store)
+    gate.open.clear()
+    writer = run.writer()
+    writer.append("a", tokens(6), rows(5))
+    with pytest.raises(StorageError, match="the store is slow; the data is in the spool"):
+        writer.close(timeout=0)
+    assert (writer.stats.memory_bytes, writer.stats.spool_bytes > 0) == (0, True)
+    gate.open.set()
+    writer.close()
+    assert len(run.segments("a")) == 1
 
 
 def test_a_slow_store_sends_batches_to_the_spool_and_append_goes_on(run, spool_folder, monkeypatch):
