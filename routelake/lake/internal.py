@@ -6,9 +6,11 @@ They may also use `format/`, `store/`, `shape.py` and `threads.py`, which know n
 from collections.abc import Callable
 from typing import TypeVar
 
-from routelake.lake.catalog.commit_log import CatalogState
+from routelake.errors import RouteLakeError
 from routelake.lake.catalog.each_run import RUN_FAULTS, ByRun, each_run
-from routelake.lake.catalog.merge import Merged, column
+from routelake.lake.catalog.manifests import is_deleted
+from routelake.lake.catalog.merge import NO_TOKEN_IDS, Merged, column
+from routelake.lake.catalog.state import CatalogState
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.lake import Lake
 from routelake.lake.read.live_rollups import LiveRollups
@@ -17,10 +19,12 @@ from routelake.lake.read.snapshot import Snapshot, check_positions
 from routelake.lake.run import Run
 from routelake.lake.store import Store
 from routelake.lake.upkeep.compact import CompactReport
+from routelake.lake.upkeep.gc import GcReport
 from routelake.lake.upkeep.task_runner import TaskRunner, locally
 from routelake.lake.upkeep.verify import VerifyReport
 
 __all__ = [
+    "NO_TOKEN_IDS",
     "RUN_FAULTS",
     "ByRun",
     "CompactReport",
@@ -35,6 +39,8 @@ __all__ = [
     "compact_with",
     "empty_snapshot",
     "files_of",
+    "gc_each_run",
+    "is_deleted",
     "locally",
     "manifest_of",
     "read_runs",
@@ -76,3 +82,8 @@ def compact_with(run: Run, run_tasks: TaskRunner, keep_steps: int | None, dry_ru
 
 def verify_with(run: Run, run_tasks: TaskRunner) -> VerifyReport:
     return run._verify(run_tasks)
+
+
+def gc_each_run(lake: Lake, run: str | None, grace: float, dry_run: bool) -> tuple[GcReport, dict[str, RouteLakeError]]:
+    """`lake.gc`, with the error of each run that failed in place of raising."""
+    return lake._gc(run, grace, dry_run)

@@ -1,14 +1,15 @@
 """A lake: the runs under one folder or URL."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Literal
 
 from routelake import validation
-from routelake.errors import InputError, NotFoundError, StorageError
+from routelake.errors import InputError, NotFoundError, RouteLakeError, StorageError
 from routelake.lake.catalog.each_run import each_run
-from routelake.lake.catalog.manifests import read_manifest, run_folders
+from routelake.lake.catalog.manifests import create_manifest, read_manifest, run_folders
 from routelake.lake.format import keys
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.run import Run
@@ -16,6 +17,8 @@ from routelake.lake.shape import ModelShape
 from routelake.lake.store import open_store
 from routelake.lake.upkeep.delete import delete_run
 from routelake.lake.upkeep.gc import GcReport, collect
+
+logger = logging.getLogger("routelake")
 
 
 class Lake:
@@ -58,11 +61,7 @@ class Lake:
         }
         given = {option: value for option, value in options.items() if value is not None}
         wanted = Manifest(name, shape, metadata=metadata or {}, **given)
-        stored = read_manifest(self._store, wanted.keys.folder)
-        if stored is None:
-            # Read back whatever the put says: another process may have won, or only the reply was lost.
-            self._store.put_if_absent(wanted.keys.manifest, wanted.encode())
-            stored = read_manifest(self._store, wanted.keys.folder)
+        stored = read_manifest(self._store, wanted.keys.folder) or create_manifest(self._store, wanted)
         if stored is None:
             raise StorageError(f"run {name!r} was gone from {self.url} as soon as it was created")
         if stored.name != name:
@@ -91,7 +90,18 @@ class Lake:
         delete_run(self._store, self.run(name)._manifest)
 
     def gc(self, run: str | None = None, *, grace: float = 3600, dry_run: bool = False) -> GcReport:
-        """Remove the files that nothing has referred to for `grace` seconds, in one run or in all."""
+        """Remove the files that nothing has referred to for `grace` seconds, in one run or in all.
+
+        A run that fails does not stop the others: its error is raised at the end.
+        """
+        report, failures = self._gc(run, grace, dry_run)
+        for name, error in list(failures.items())[1:]:
+            logger.warning("gc failed in run %r too: %s", name, error)
+        if failures:
+            raise next(iter(failures.values()))
+        return report
+
+    def _gc(self, run: str | None, grace: float, dry_run: bool) -> tuple[GcReport, dict[str, RouteLakeError]]:
         folders = run_folders(self._store)
         if run is not None:
             folder = keys.run_folder(validation.text("a run's name", run))

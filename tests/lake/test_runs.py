@@ -99,5 +99,5 @@ def test_a_deleted_run_stops_its_readers_and_writers_and_frees_its_name(lake_url
     with pytest.raises(NotFoundError, match="no longer"):
         old.finish()
     assert lake.gc().files == ()
-    assert len(lake.gc(grace=0).files) == 3
+    assert [key.split("/")[0] for key in lake.gc(grace=0).files] == ["bookkeeping", "commits", "expert_load", "tokens"]
     assert (new.request_ids(), new.verify().ok) == (["b"], True)

@@ -4,8 +4,10 @@ from typing import Annotated
 
 import typer
 
+from routelake.cli.options.every_run import raise_failures
 from routelake.cli.options.lake import DryRun, LakeUrl, OptionalRun
 from routelake.cli.output.terminal import note, visible
+from routelake.lake.internal import gc_each_run
 from routelake.lake.lake import Lake
 
 
@@ -17,9 +19,10 @@ def gc(
 ) -> None:
     """Remove our own files that nothing refers to any more."""
     opened = Lake(lake)
-    report = opened.gc(run, grace=grace, dry_run=dry_run)
-    if not report.files and run is None and not opened.runs():
+    report, failures = gc_each_run(opened, run, grace, dry_run)
+    if not report.files and not failures and run is None and not opened.runs():
         note(f"There are no runs in {opened.url}.")
     for key in report.files if dry_run else ():
         print(visible(key))
     print(f"{'Would remove' if dry_run else 'Removed'} {len(report.files):,} files, {report.nbytes:,} bytes.")
+    raise_failures(failures)

@@ -9,8 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from routelake.lake.catalog.parquet_files import ParquetFiles
+from routelake.lake.catalog.unfinished import is_unfinished
 from routelake.lake.format import commit, parquet
 from routelake.lake.format.checkpoint import Head
+from routelake.lake.format.keys import RunKeys
 from routelake.lake.store import Store
 from routelake.lake.threads import cached_property, parallel_map
 
@@ -54,3 +56,9 @@ class Checkpoint:
 
     def _read_row_group(self, number: int) -> pa.Table:
         return self._files.row_group(self.head.entries, number, commit.SCHEMA)
+
+
+def read_checkpoint(store: Store, run_keys: RunKeys, number: int) -> Checkpoint | None:
+    """None while its head is unfinished."""
+    data = store.get(key := run_keys.checkpoint(number))
+    return None if is_unfinished(store, data) else Checkpoint(store, number, Head.decode(data, store.locate(key)))

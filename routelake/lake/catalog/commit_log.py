@@ -1,125 +1,20 @@
-"""The reading half of the commit protocol: which commits exist, and which of their entries are live."""
+"""The reading half of the commit protocol: which commits exist."""
 
-import threading
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import pyarrow as pa
-import pyarrow.compute as pc
+import logging
+from contextlib import suppress
+from typing import Any
 
 from routelake.errors import FormatError, NotFoundError
-from routelake.lake.catalog.checkpoint_reader import Checkpoint
-from routelake.lake.format import commit, keys
-from routelake.lake.format.checkpoint import Cursor, Head
-from routelake.lake.format.commit import Commit, Kind, of_kind
+from routelake.lake.catalog.checkpoint_reader import read_checkpoint
+from routelake.lake.catalog.state import CatalogState
+from routelake.lake.catalog.unfinished import is_unfinished, unfinished_heads
+from routelake.lake.format import commit, keys, parquet
+from routelake.lake.format.commit import Commit
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.store import MissingObjectError, Store
-from routelake.lake.threads import MAX_THREADS, PerProcess, cached_property, new_lock, parallel_map
+from routelake.lake.threads import MAX_THREADS, PerProcess, new_lock, parallel_map
 
-
-class Entries(NamedTuple):
-    live: pa.Table
-    deleted: pa.Table
-
-
-def _apply_deletes(tables: list[pa.Table]) -> Entries:
-    """A delete carries its target's request id, so all entries of some requests are enough to tell which are live."""
-    entries = pa.concat_tables(tables).combine_chunks() if tables else commit.EMPTY
-    deletes = of_kind(entries, Kind.DELETE)
-    if not len(deletes):
-        return Entries(entries, commit.EMPTY)
-    hit = pc.is_in(_ids(entries, commit.ID_COLUMNS), _ids(deletes, commit.TARGET_COLUMNS))
-    return Entries(entries.filter(pc.invert(hit)), entries.filter(hit))
-
-
-def _ids(entries: pa.Table, columns: list[str]) -> pa.Array:
-    return pc.binary_join_element_wise(*(entries[name].cast(pa.string()) for name in columns), "/").combine_chunks()
-
-
-def named_requests(commits: Iterable[Commit]) -> set[str]:
-    return {request_id for item in commits for request_id in item.entries["request_id"].drop_null().to_pylist()}
-
-
-class _Index:
-    """Request id to (commit number, row). It only grows, so a run's successive states share one."""
-
-    def __init__(self) -> None:
-        self._rows: dict[str, list[tuple[int, int]]] = defaultdict(list)
-        self._indexed = 0
-        self._lock = threading.Lock()
-
-    def find(self, commits: Sequence[Commit], request_ids: Iterable[str]) -> list[pa.Table]:
-        found = defaultdict(list)
-        with self._lock:
-            for number in range(self._indexed, len(commits)):
-                for row, request_id in enumerate(commits[number].entries["request_id"].to_pylist()):
-                    self._rows[request_id].append((number, row))
-                self._indexed = number + 1
-            for request_id in request_ids:
-                for number, row in self._rows.get(request_id, ()):
-                    if number < len(commits):
-                        found[number].append(row)
-        tables = ((commits[number].entries, rows) for number, rows in found.items())
-        return [entries.slice(rows[0], 1) if len(rows) == 1 else entries.take(rows) for entries, rows in tables]
-
-
-class CatalogState:
-    """A checkpoint, if there is one, and the commits after it, as seen at one moment. It never changes."""
-
-    def __init__(self, checkpoint: Checkpoint | None = None) -> None:
-        self.checkpoint = checkpoint
-        self.commits: tuple[Commit, ...] = ()
-        self.cursors: Mapping[str, Cursor] = checkpoint.head.cursors if checkpoint else {}
-        self.finished: bool = checkpoint.head.finished if checkpoint else False
-        self._index = PerProcess(_Index)  # at a fork it may be half-way through an update
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("everything", "unsettled")}
-
-    @property
-    def checkpoint_number(self) -> int:
-        return self.checkpoint.number if self.checkpoint else 0
-
-    def cursor(self, writer: str) -> Cursor:
-        return self.cursors.get(writer, Cursor())
-
-    def after(self, new: Sequence[Commit]) -> "CatalogState":
-        if not new:
-            return self
-        state = CatalogState(self.checkpoint)
-        state.commits = (*self.commits, *new)
-        state.cursors = dict(self.cursors) | {
-            item.writer: Cursor(item.sequence + 1, bool(item.kinds & {Kind.SEAL, Kind.FENCE}), Kind.FENCE in item.kinds)
-            for item in new
-        }
-        state.finished = self.finished or any(Kind.FINISH in item.kinds for item in new)
-        state._index = self._index
-        return state
-
-    def entries_of(self, request_ids: Collection[str]) -> pa.Table:
-        """The live entries of these requests."""
-        wanted = set(request_ids)
-        return _apply_deletes(self._checkpointed(wanted) + self._index().find(self.commits, wanted)).live
-
-    @cached_property
-    def everything(self) -> Entries:
-        return _apply_deletes(([self.checkpoint.entries] if self.checkpoint else []) + self._recent)
-
-    @cached_property
-    def unsettled(self) -> Entries:
-        """All entries of the requests that may have hidden rows: those that compaction has not dealt with."""
-        if self.checkpoint is None:
-            return self.everything
-        touched = named_requests(self.commits).union(self.checkpoint.head.unsettled)
-        return _apply_deletes(self._checkpointed(touched) + self._recent)
-
-    @property
-    def _recent(self) -> list[pa.Table]:
-        return [item.entries for item in self.commits]
-
-    def _checkpointed(self, request_ids: set[str]) -> list[pa.Table]:
-        return self.checkpoint.entries_of(request_ids) if self.checkpoint else []
+logger = logging.getLogger("routelake")
 
 
 class Catalog:
@@ -131,6 +26,7 @@ class Catalog:
         self._keys = manifest.keys
         self._state = CatalogState()
         self._lock = PerProcess(new_lock)
+        self._warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Catalog, (self._store, self._manifest)
@@ -144,49 +40,70 @@ class Catalog:
                 self._catch_up()  # a writer may have been listed just before the last commits that preceded `finish`
             return self._state
 
-    def read_checkpoint(self, number: int) -> Checkpoint:
-        key = self._keys.checkpoint(number)
-        return Checkpoint(self._store, number, Head.decode(self._store.get(key), self._store.locate(key)))
-
     def _catch_up(self) -> None:
         # gc removes only what a checkpoint covers. So if the newest checkpoint is still the same after we have read
         # the commits, none was removed under us, and a file that was missing is lost.
-        number, writers = self._list_run()
+        heads, writers = self._list_run()
         while True:
             state, failure = self._state, None
+            skipped: list[int] = []
             try:
-                if number > state.checkpoint_number:
-                    state = CatalogState(self.read_checkpoint(number))
+                state = self._from_newest_checkpoint(heads, skipped)
                 unsealed = [writer for writer in writers if not state.cursor(writer).sealed]
-                if not unsealed:
+                if not unsealed and not skipped:
                     break
                 state = state.after(self._read_commits(self._new_commits(state, unsealed)))
             except MissingObjectError as error:
                 failure = error
-            before, (number, writers) = number, self._list_run()
-            if number == before:
+            before, (heads, writers) = heads, self._list_run()
+            if heads[-1:] == before[-1:] and unfinished_heads(self._store, self._keys, skipped) == skipped:
                 if failure:
                     raise failure
                 break
-        if not number and not self._state.cursors:
-            self._check_no_head_is_lost(writers)
+        if not self._state.cursors:
+            self._check_nothing_is_lost(state, heads, writers)
         self._state = state
 
-    def _check_no_head_is_lost(self, writers: list[str]) -> None:
-        """gc removes the first writers' commits only under a checkpoint. Without it they would look uncommitted."""
-        if min(map(keys.generation, writers), default=1) > 1:
-            names = self._store.list_names(self._keys.area("checkpoints"), self._keys.uid)
-            number = max(filter(None, map(keys.parse_checkpoints_file, names)), default=0)
-            if number and not self._list_run()[0]:
-                raise FormatError(f"{self._store.locate(self._keys.checkpoint(number))} is missing")
+    def _from_newest_checkpoint(self, heads: list[int], skipped: list[int]) -> CatalogState:
+        """The state to go on from. The numbers of newer checkpoints whose head is unfinished are added to `skipped`."""
+        for number in range(max(heads, default=0), self._state.checkpoint_number, -1):
+            if checkpoint := read_checkpoint(self._store, self._keys, number):
+                return CatalogState(checkpoint)
+            if number > 1 and number - 1 not in heads:  # gc has relied on it, so it was whole once
+                raise FormatError(f"{self._locate_head(number)} is damaged: it is cut short")
+            skipped.append(number)
+        return self._state
 
-    def _list_run(self) -> tuple[int, list[str]]:
-        """The newest checkpoint's number, and the writers."""
+    def _check_nothing_is_lost(self, state: CatalogState, heads: list[int], writers: list[str]) -> None:
+        """gc removes whole writers' commits under a checkpoint. Without its head their files would look uncommitted."""
+        gaps = keys.missing_generations([*writers, *state.cursors])
+        if state.checkpoint is None and (gaps or heads):
+            for name in self._store.list_names(self._keys.area("checkpoints"), self._keys.uid):
+                if (number := keys.parse_checkpoints_file(name)) and self._has_unknown_writers(name, state):
+                    now, _ = self._list_run()
+                    if now == heads and unfinished_heads(self._store, self._keys, heads) == heads:
+                        cause = "damaged: it is cut short" if heads else "missing"
+                        raise FormatError(f"{self._locate_head(number)} is {cause}")
+        if gaps:
+            logger.warning("run %r has lost the commits of a writer: see `routelake verify`", self._manifest.name)
+
+    def _has_unknown_writers(self, entries_file: str, state: CatalogState) -> bool:
+        """Whether a checkpoint's entries name writers that have left no folder, nor committed since `state`."""
+        key = self._keys.area("checkpoints") + entries_file
+        with suppress(FormatError, MissingObjectError):  # its compaction died, or lost
+            named = parquet.decode(self._store.get(key), commit.SCHEMA, key)["writer"].unique().to_pylist()
+            return bool(set(named).difference(state.cursors, self._list_run()[1]))
+        return False
+
+    def _locate_head(self, number: int) -> str:
+        return self._store.locate(self._keys.checkpoint(number))
+
+    def _list_run(self) -> tuple[list[int], list[str]]:
+        """The numbers of the checkpoints in order, and the writers."""
         names = self._store.list_names(self._keys.area("commits"), self._keys.uid)
         if self._keys.tombstone_name in names:
             raise NotFoundError(f"run {self._manifest.name!r} was deleted")
-        number = max(filter(None, map(keys.parse_checkpoint, names)), default=0)
-        return number, [name for name in names if keys.is_writer(name)]
+        return sorted(filter(None, map(keys.parse_checkpoint, names))), list(filter(keys.is_writer, names))
 
     def _new_commits(self, state: CatalogState, writers: list[str]) -> list[tuple[str, int]]:
         folder = self._keys.area("commits")
@@ -210,5 +127,13 @@ class Catalog:
     def _read_commits(self, commit_ids: list[tuple[str, int]]) -> list[Commit]:
         """Decoded on this thread. That is no slower, and many threads' entries would pin memory in each one's heap."""
         wanted = [self._keys.commit(*commit_id) for commit_id in commit_ids]
-        files = zip(commit_ids, parallel_map(self._store.get, wanted), wanted, strict=True)
-        return [commit.decode(*commit_id, data, self._store.locate(key)) for commit_id, data, key in files]
+        last, commits = dict(commit_ids), []
+        for (writer, sequence), key, data in zip(
+            commit_ids, wanted, parallel_map(self._store.get, wanted), strict=True
+        ):
+            if sequence < last[writer] or not is_unfinished(self._store, data):
+                commits.append(commit.decode(writer, sequence, data, self._store.locate(key)))
+            elif not self._warned:
+                self._warned = True
+                logger.warning("%s is left out: its writer is still putting it, or died", self._store.locate(key))
+        return commits

@@ -1,9 +1,13 @@
 """Which runs a lake has: finding and reading their manifests."""
 
+from contextlib import suppress
+
 from routelake.errors import FormatError
 from routelake.lake.format import keys
-from routelake.lake.format.manifest import Manifest
+from routelake.lake.format.manifest import Manifest, lacks_its_end
 from routelake.lake.store import MissingObjectError, Store
+
+_CREATOR_SECONDS = 2  # for which another process may still be putting a manifest
 
 
 def run_folders(store: Store) -> list[str]:
@@ -12,11 +16,13 @@ def run_folders(store: Store) -> list[str]:
 
 
 def read_manifest(store: Store, folder: str) -> Manifest | None:
-    """The manifest in a run's folder, if there is one."""
+    """The manifest in a run's folder, if there is one. One that its creator has not finished does not count."""
     key = keys.manifest(folder)
     try:
         data = store.get(key)
     except MissingObjectError:
+        return None
+    if lacks_its_end(data) and not _has_commits(store, folder):
         return None
     found = Manifest.decode(data, store.locate(key))
     if found.keys.folder.lower() != folder.lower():  # some file systems ignore the case
@@ -24,3 +30,33 @@ def read_manifest(store: Store, folder: str) -> Manifest | None:
             f"{store.locate(key)} names another run, {found.name!r}: it is damaged, or its folder was renamed"
         )
     return found
+
+
+def create_manifest(store: Store, wanted: Manifest) -> Manifest | None:
+    """Put it, unless the run has one, and return the one that it has then."""
+    folder, key = wanted.keys.folder, wanted.keys.manifest
+    # Read back whatever the put says: another process may have won, or only the reply was lost.
+    if not store.put_if_absent(key, wanted.encode()):
+        from tenacity import RetryError, Retrying, retry_if_result, stop_after_delay, wait_fixed  # slow to import
+
+        patiently = Retrying(
+            retry=retry_if_result(lambda found: found is None),
+            stop=stop_after_delay(_CREATOR_SECONDS),
+            wait=wait_fixed(0.1),
+        )
+        with suppress(RetryError):
+            return patiently(read_manifest, store, folder)
+        store.put(key, wanted.encode())  # its creator died. One that was only slow is refused at its first commit.
+    return read_manifest(store, folder)
+
+
+def is_deleted(store: Store, manifest: Manifest) -> bool:
+    current = read_manifest(store, manifest.keys.folder)
+    return current is None or current.uid != manifest.uid
+
+
+def _has_commits(store: Store, folder: str) -> bool:
+    """Other than those of deleted runs of the same name."""
+    names = store.list_names(f"commits/{folder}/")
+    uids = {name.partition("-")[0] for name in names if keys.is_writer(name)}
+    return bool(uids.difference(map(keys.parse_tombstone, names)))

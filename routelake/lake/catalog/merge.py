@@ -18,6 +18,8 @@ from routelake.lake.format.commit import ID_COLUMNS
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
+NO_TOKEN_IDS = "no token ids"  # in a segment's missing_reason: its history cannot be held against other segments'
+
 _PRECEDENCE = [(name, "ascending") for name in ("request_id", "stop", "policy_version", *ID_COLUMNS)]
 _POSITION_BITS = 32
 _POSITION_MASK = (1 << _POSITION_BITS) - 1
@@ -44,7 +46,7 @@ class Merged:
     first_segment: Ints  # of each request, and then the number of segments
     spans: Spans
     gaps: tuple[Ints, Ints, Ints]  # request number, start and stop of the ranges that no segment holds
-    contiguous: Flags  # by request: every position but the last has a row, be it a missing one
+    contiguous: Flags  # by request: every position but the last has a row, be it a missing one, and they join up
 
 
 def column(table: pa.Table, name: str, null: int = -1) -> Ints:
@@ -99,8 +101,20 @@ def merge(segments: pa.Table) -> Merged:
     gap = np.flatnonzero((holders() == 0) & (cuts < end))
     contiguous = np.ones(len(first_segment) - 1, bool)
     contiguous[owner[(holders(has_row) == 0) & (cuts < end - 1)]] = False
+    contiguous &= ~_has_unchecked_turn(segments, first_segment[:-1])
     gaps = owner[gap], cuts[gap] & _POSITION_MASK, cuts[gap + 1] & _POSITION_MASK
     return Merged(segments, request, first_segment, spans, gaps, contiguous)
+
+
+def _has_unchecked_turn(segments: pa.Table, firsts: Ints) -> Flags:
+    """By request: it has several turns, and a chat template may have changed their history with no ids to show it."""
+    reasons = segments["missing_reason"]
+    if len(firsts) == len(segments) or reasons.null_count == len(segments):
+        return np.zeros(len(firsts), bool)
+    marked = parquet.filled(pc.match_substring(reasons, NO_TOKEN_IDS), False)
+    shortest = np.minimum.reduceat(column(segments, "prompt_tokens", null=2**31 - 1), firsts)
+    longest = np.maximum.reduceat(column(segments, "prompt_tokens"), firsts)
+    return np.asarray(np.logical_or.reduceat(marked, firsts) & (shortest < longest))
 
 
 def ranges(segments: pa.Table, name: str, base: Ints) -> tuple[Ints, Ints, Ints]:

@@ -5,7 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from routelake.lake.catalog.merge import Ints, Merged, column
-from routelake.lake.format.commit import ID_COLUMNS
+from routelake.lake.format import keys
+from routelake.lake.format.commit import ID_COLUMNS, REVISION, with_column
 
 _FROM_LAST = ["request_id", "step", "policy_version", "stop", "finish_reason", "captured_at"]
 
@@ -25,8 +26,7 @@ def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
     newest_group = np.maximum.accumulate(np.where(has_group, np.arange(len(segments)), -1))[ends]
     group_rows = pa.array(history[newest_group], mask=newest_group < merged.first_segment[:-1])
 
-    annotations = annotations.select([*ID_COLUMNS, "request_id", "annotations"])
-    annotations = annotations.take(pc.sort_indices(annotations, [(name, "ascending") for name in ID_COLUMNS]))
+    annotations = _in_order(annotations.select([*ID_COLUMNS, REVISION, "request_id", "annotations"]))
     annotated = pc.index_in(annotations["request_id"], last["request_id"].combine_chunks())
     known = annotated.is_valid()
 
@@ -52,6 +52,15 @@ def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
             "captured_at": last["captured_at"],
         }
     )
+
+
+def _in_order(annotations: pa.Table) -> pa.Table:
+    """By revision, and then by id."""
+    if annotations[REVISION].null_count:
+        writers = annotations["writer"].combine_chunks().dictionary_encode()
+        bases = pa.array(map(keys.base_revision, writers.dictionary.to_pylist()), pa.int64()).take(writers.indices)
+        annotations = with_column(annotations, REVISION, pc.coalesce(annotations[REVISION], bases))
+    return annotations.take(pc.sort_indices(annotations, [(name, "ascending") for name in (REVISION, *ID_COLUMNS)]))
 
 
 def _merge_maps(maps: pa.ChunkedArray, owner: Ints, num_owners: int) -> pa.MapArray:

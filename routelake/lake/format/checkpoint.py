@@ -10,8 +10,9 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from routelake.lake.format import commit, parquet
+from routelake.lake.format import parquet
 from routelake.lake.format.token_file import TokenFile
+from routelake.lake.format.versions import NEWEST, FormatVersion
 
 _ROW_GROUP_ENTRIES = 8192
 
@@ -31,33 +32,6 @@ class RollupFile(NamedTuple):
     expired: bool  # it also counts routing that is no longer kept
 
 
-def _list_of(*parts: tuple[str, pa.DataType]) -> pa.DataType:
-    return parquet.list_of(pa.struct(parts))
-
-
-_TEXTS = parquet.list_of(pa.string())
-_HEAD = pa.schema(
-    [
-        ("writers", _TEXTS),
-        ("cursors", _list_of(("next_sequence", pa.int64()), ("sealed", pa.bool_()), ("fenced", pa.bool_()))),
-        ("finished", pa.bool_()),
-        ("entries", pa.struct([commit.SCHEMA.field(part.name) for part in fields(TokenFile)])),
-        ("first_ids", _TEXTS),
-        ("last_ids", _TEXTS),
-        ("unsettled", _TEXTS),
-        (
-            "rollups",
-            _list_of(
-                ("key", pa.string()),
-                ("steps", parquet.list_of(pa.int64())),
-                ("full", pa.bool_()),
-                ("expired", pa.bool_()),
-            ),
-        ),
-    ]
-)
-
-
 @dataclass(frozen=True)
 class Head:
     cursors: Mapping[str, Cursor]
@@ -68,30 +42,31 @@ class Head:
     unsettled: list[str]  # the requests whose overlaps are not resolved
     rollups: list[RollupFile]
 
-    def encode(self) -> bytes:
+    def encode(self, version: FormatVersion) -> bytes:
         row = vars(self) | {
             "writers": list(self.cursors),
             "cursors": list(self.cursors.values()),
             "entries": asdict(self.entries),
         }
-        table = pa.Table.from_pylist([row], _HEAD)
-        return parquet.encode(_HEAD, [table], use_dictionary=False, write_statistics=False)
+        table = pa.Table.from_pylist([row], version.head)
+        return parquet.encode(version.head, [table], use_dictionary=False, write_statistics=False)
 
     @classmethod
     def decode(cls, data: bytes, location: str) -> "Head":
         with parquet.damage_named(location):
-            [row] = parquet.decode(data, _HEAD, location).to_pylist()
-        cursors = {writer: Cursor(**cursor) for writer, cursor in zip(row.pop("writers"), row["cursors"], strict=True)}
+            [row] = parquet.decode(data, NEWEST.head, location).to_pylist()
+        cursors = {writer: Cursor(**cursor) for writer, cursor in zip(row["writers"], row["cursors"], strict=True)}
         rollups = [RollupFile(**rollup) for rollup in row["rollups"]]
-        return cls(**row | {"cursors": cursors, "entries": TokenFile(**row["entries"]), "rollups": rollups})
+        row |= {"cursors": cursors, "entries": TokenFile(**row["entries"]), "rollups": rollups}
+        return cls(**{part.name: row[part.name] for part in fields(cls)})
 
 
-def encode_entries(entries: pa.Table) -> tuple[bytes, list[str], list[str]]:
+def encode_entries(entries: pa.Table, version: FormatVersion) -> tuple[bytes, list[str], list[str]]:
     """The entries file, and the head's `first_ids` and `last_ids`."""
     order = pc.sort_indices(entries["request_id"])
-    entries = entries.combine_chunks()
+    entries = entries.select(version.entry.names).combine_chunks()
     parts = [order[first : first + _ROW_GROUP_ENTRIES] for first in range(0, len(order), _ROW_GROUP_ENTRIES)]
     row_groups = (entries.take(part) for part in parts)
-    data = parquet.encode(commit.SCHEMA, row_groups, use_dictionary=False, write_statistics=False)
+    data = parquet.encode(version.entry, row_groups, use_dictionary=False, write_statistics=False)
     first_ids, last_ids = ([entries["request_id"][part[end].as_py()].as_py() for part in parts] for end in (0, -1))
     return data, first_ids, last_ids

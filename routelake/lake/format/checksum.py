@@ -16,13 +16,17 @@ def added(data: bytes) -> bytes:
     return b"".join([data[:footer], _MARK, zlib.crc32(data).to_bytes(4, "little"), data[footer:]])
 
 
+def is_present(data: bytes) -> bool:
+    mark = _footer_start(data) - 4 - len(_MARK)
+    return mark >= 0 and data.startswith(_MARK, mark)
+
+
 def checked(data: bytes, location: str) -> bytes:
     """The same bytes, unless they fail their checksum. A file without one passes."""
-    footer = _footer_start(data)
-    mark = footer - 4 - len(_MARK)
-    if mark >= 0 and data.startswith(_MARK, mark):
-        view = memoryview(data)
-        if zlib.crc32(view[footer:], zlib.crc32(view[:mark])) != int.from_bytes(view[footer - 4 : footer], "little"):
+    if is_present(data):
+        view, footer = memoryview(data), _footer_start(data)
+        found = zlib.crc32(view[footer:], zlib.crc32(view[: footer - 4 - len(_MARK)]))
+        if found != int.from_bytes(view[footer - 4 : footer], "little"):
             raise FormatError(f"{location} is damaged: it fails its checksum")
     return data
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from routelake.errors import FormatError
 from routelake.lake.format import parquet
+from routelake.lake.format.versions import NEWEST, FormatVersion
 
 
 class Kind(StrEnum):
@@ -26,48 +27,10 @@ class Kind(StrEnum):
 ID_COLUMNS = ["writer", "sequence", "index"]
 TARGET_COLUMNS = [f"target_{name}" for name in ID_COLUMNS]
 
-RANGES = parquet.list_of(pa.struct([("start", pa.int32()), ("stop", pa.int32())]))
-SCHEMA = pa.schema(
-    [
-        ("kind", pa.string()),
-        ("writer", pa.string()),
-        ("sequence", pa.int64()),
-        ("index", pa.int32()),
-        ("request_id", pa.string()),
-        # a segment
-        ("start", pa.int32()),
-        ("stop", pa.int32()),
-        ("num_rows", pa.int32()),
-        ("missing", RANGES),
-        ("missing_reason", pa.string()),
-        ("prefix_crc", pa.int64()),
-        ("prompt_tokens", pa.int32()),
-        ("responses", RANGES),  # more positions that were sampled, as compaction learned from other segments
-        ("cached_tokens", pa.int32()),
-        ("step", pa.int64()),
-        ("policy_version", pa.int64()),
-        ("policy_text", pa.string()),
-        ("group_id", pa.string()),
-        ("labels", parquet.LABELS),
-        ("final", pa.bool_()),
-        ("finish_reason", pa.string()),
-        ("source", pa.string()),
-        ("captured_at", parquet.TIME),
-        # where it lies
-        ("file", pa.string()),
-        ("file_size", pa.int64()),
-        ("footer_size", pa.int32()),
-        ("footer_crc", pa.int64()),
-        ("segment_row", pa.int32()),
-        ("rollup_file", pa.string()),
-        # an annotation
-        ("annotations", pa.map_(pa.string(), pa.float64())),
-        # a delete
-        ("target_writer", pa.string()),
-        ("target_sequence", pa.int64()),
-        ("target_index", pa.int32()),
-    ]
-)
+# Orders the annotations of one name. Version 1 has no column of that name, and keeps it in one that they do not use.
+REVISION = "target_sequence"
+
+SCHEMA = NEWEST.entry  # of entries in memory
 EMPTY = pa.Table.from_arrays([pa.nulls(0, field.type) for field in SCHEMA], schema=SCHEMA)  # empty_table loads pandas
 
 
@@ -96,18 +59,22 @@ def with_column(entries: pa.Table, name: str, values: pa.Array) -> pa.Table:
     return entries.set_column(entries.schema.get_field_index(name), field, values.cast(field.type))
 
 
-def encode(writer: str, sequence: int, entries: Sequence[Mapping[str, Any]]) -> bytes:
+def encode(writer: str, sequence: int, entries: Sequence[Mapping[str, Any]], version: FormatVersion = NEWEST) -> bytes:
     """Each entry gives its kind and that kind's columns."""
-    size = len(entries)
-    used = {name for entry in {entry["kind"]: entry for entry in entries}.values() for name in entry}
+    size, schema = len(entries), version.entry
+    used: set[str] = set().union(*entries)
     columns: dict[str, Any] = {name: [entry.get(name) for entry in entries] for name in used}
+    too_new = {name for name in used.intersection(SCHEMA.names) if name not in schema.names}
+    too_new = {name for name in too_new if any(value is not None for value in columns[name])}
+    if too_new := too_new | set(columns.get("kind", ())) - version.kinds:
+        raise version.refuse(", ".join(sorted(too_new)))
     columns |= {"writer": [writer] * size, "sequence": np.full(size, sequence), "index": np.arange(size, dtype="i4")}
     arrays = [
         pa.array(columns[field.name], field.type) if field.name in columns else pa.nulls(size, field.type)
-        for field in SCHEMA
+        for field in schema
     ]
-    table = pa.table(arrays, schema=SCHEMA)
-    return parquet.encode(SCHEMA, [table], use_dictionary=False, write_statistics=False)
+    table = pa.table(arrays, schema=schema)
+    return parquet.encode(schema, [table], use_dictionary=False, write_statistics=False)
 
 
 def decode(writer: str, sequence: int, data: bytes, location: str) -> Commit:
@@ -115,6 +82,6 @@ def decode(writer: str, sequence: int, data: bytes, location: str) -> Commit:
     kinds = frozenset(entries["kind"].unique().to_pylist())
     if not len(entries) or not np.array_equal(parquet.filled(entries["index"], -1), np.arange(len(entries))):
         raise FormatError(f"{location} is damaged: entries are missing")
-    if unknown := kinds - set(Kind):
+    if unknown := kinds - NEWEST.kinds:
         raise FormatError(f"{location} holds entries of an unknown kind, {unknown}: upgrade routelake")
     return Commit(writer, sequence, entries, kinds)

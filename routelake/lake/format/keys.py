@@ -7,11 +7,15 @@ import hashlib
 import os
 import re
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from urllib.parse import quote, unquote
 
 RUNS = "runs/"
 DATA_AREAS = ("tokens", "expert_load", "checkpoints")
+BOOKKEEPING = "bookkeeping"  # small files for writers and upkeep, which no reader needs
+SEALS, REVISIONS, DELETES, SKIPPED = "seals", "revisions", "deletes", "skipped"
 
 _MAX_ESCAPED = 200  # with "request=" in front, within the 255 bytes that file systems allow a name
 _WRITER = r"[0-9a-f]{8}-\d{8}-[0-9a-f]{12}"
@@ -19,6 +23,11 @@ _COMMIT = re.compile(rf"(?:.*/)?({_WRITER})/(\d{{10}})\.parquet")
 _WRITERS_FILE = re.compile(rf"(?:.*/)?({_WRITER})-(\d{{10}})\.parquet")
 _CHECKPOINT = re.compile(r"(?:.*/)?[0-9a-f]{8}-checkpoint-(\d{10})\.parquet")
 _CHECKPOINTS_FILE = re.compile(r"(?:.*/)?[0-9a-f]{8}-checkpoint-(\d{10})-[0-9a-f]{12}\.parquet")
+_WRITERS_FOLDER = re.compile(rf"commits/[^/]+/({_WRITER})/[^/]+")
+_SEAL = re.compile(rf".*/{SEALS}/({_WRITER})-(\d{{10}})")
+_REVISION = re.compile(rf".*/{REVISIONS}/[0-9a-f]{{8}}-(\d{{19}})-{_WRITER}")
+_DELETION = re.compile(rf".*/{DELETES}/[0-9a-f]{{8}}-\d{{20}}-[0-9a-f]{{12}}\.parquet")
+_SKIPPED = re.compile(rf".*/{SKIPPED}/[0-9a-f]{{8}}-(\d{{10}})")
 _PARTITION = re.compile(r"request_bucket=\d+|request=.+")
 _TOMBSTONE = re.compile(r"([0-9a-f]{8})-deleted")
 
@@ -69,6 +78,25 @@ def parse_writers_file(key: str) -> tuple[str, int] | None:
     return _writer_and_sequence(_WRITERS_FILE.fullmatch(key))
 
 
+def parse_writers_folder(key: str) -> str | None:
+    """The writer in whose folder of commits this file lies."""
+    return match[1] if (match := _WRITERS_FOLDER.fullmatch(key)) else None
+
+
+def parse_seal(key: str) -> tuple[str, int] | None:
+    """The commit that a closed writer's receipt names as its last."""
+    return _writer_and_sequence(_SEAL.fullmatch(key))
+
+
+def parse_revision(key: str) -> int | None:
+    return int(match[1]) if (match := _REVISION.fullmatch(key)) else None
+
+
+def parse_skipped(key: str) -> int | None:
+    """The checkpoint that a compaction passed over, because its head was unfinished."""
+    return int(match[1]) if (match := _SKIPPED.fullmatch(key)) else None
+
+
 def _writer_and_sequence(match: re.Match[str] | None) -> tuple[str, int] | None:
     return (match[1], int(match[2])) if match else None
 
@@ -90,6 +118,17 @@ def generation(writer: str) -> int:
     return int(writer.split("-")[1])
 
 
+def base_revision(writer: str) -> int:
+    """That of this writer's annotations which have none of their own. So those are in the order of their ids."""
+    return generation(writer) << 32
+
+
+def missing_generations(writers: Iterable[str]) -> list[int]:
+    """Each writer's generation is one more than an earlier writer's, so a gap means that one is gone."""
+    present = set(map(generation, writers))
+    return [number for number in range(1, max(present, default=0)) if number not in present]
+
+
 def is_writer(name: str) -> bool:
     return re.fullmatch(_WRITER, name) is not None
 
@@ -108,11 +147,15 @@ class RunKeys:
         return f"{self.uid}-deleted"
 
     def area(self, area: str) -> str:
-        """The run's folder under runs, commits, or one of DATA_AREAS."""
+        """The run's folder under runs, commits, BOOKKEEPING or one of DATA_AREAS."""
         return f"{area}/{self.folder}/"
 
     def owns(self, key: str) -> bool:
-        """Whether this is a data file, a commit or a checkpoint of this very run, in its place and not a copy."""
+        """Whether this is one of this very run's files, in its place and not a copy. The manifest is not."""
+        if key.startswith(BOOKKEEPING):
+            folder, _, name = key.removeprefix(self.area(BOOKKEEPING)).partition("/")
+            is_ours = any(pattern.fullmatch(key) for pattern in (_SEAL, _REVISION, _DELETION, _SKIPPED))
+            return is_ours and name.startswith(self.uid) and "/" not in name and key == self.bookkeeping(folder) + name
         if commit := parse_commit(key):
             return commit[0].startswith(self.uid) and key == self.commit(*commit)
         if number := parse_checkpoint(key):
@@ -128,6 +171,10 @@ class RunKeys:
         """A writer id that sorts after those of all writers that have committed so far, with no clock involved."""
         newest = max((generation(name) for name in names if is_writer(name)), default=0)
         return f"{self.uid}-{newest + 1:08d}-{os.urandom(6).hex()}"
+
+    def unknown_writer(self, generation: int) -> str:
+        """Stands for a writer of which nothing else is left."""
+        return f"{self.uid}-{generation:08d}-{0:012x}"
 
     def commit(self, writer: str, sequence: int) -> str:
         return f"{self.area('commits')}{writer}/{sequence:010d}.parquet"
@@ -149,3 +196,23 @@ class RunKeys:
 
     def entries_file(self, stem: str) -> str:
         return f"{self.area('checkpoints')}{stem}.parquet"
+
+    def bookkeeping(self, folder: str) -> str:
+        return f"{self.area(BOOKKEEPING)}{folder}/"
+
+    def seal(self, writer: str, sequence: int) -> str:
+        return self.bookkeeping(SEALS) + self.writers_stem(writer, sequence)
+
+    def revision(self, number: int, writer: str) -> str:
+        """These keys sort as the annotations do."""
+        return f"{self.bookkeeping(REVISIONS)}{self.uid}-{number:019d}-{writer}"
+
+    def deletions_from(self, moment: datetime) -> str:
+        """The records of the deletes at this moment or later sort after it."""
+        return f"{self.bookkeeping(DELETES)}{self.uid}-{moment.astimezone(UTC):%Y%m%d%H%M%S%f}"
+
+    def new_deletion(self, moment: datetime) -> str:
+        return f"{self.deletions_from(moment)}-{os.urandom(6).hex()}.parquet"
+
+    def skipped(self, number: int) -> str:
+        return f"{self.bookkeeping(SKIPPED)}{self.uid}-{number:010d}"

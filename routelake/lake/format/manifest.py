@@ -1,6 +1,7 @@
 """run.json: a run's format version, shape and options, fixed when the run is created."""
 
 import json
+import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
@@ -9,10 +10,9 @@ from typing import Any
 from routelake import validation
 from routelake.errors import FormatError, InputError
 from routelake.lake.format.keys import RunKeys, new_uid, run_folder
+from routelake.lake.format.versions import NEWEST, VERSIONS, FormatVersion
 from routelake.lake.shape import ModelShape
 from routelake.validation import whole_number
-
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Manifest:
     model: str | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     uid: str = field(default_factory=new_uid)
+    format_version: int = NEWEST.number
 
     def __post_init__(self) -> None:
         validation.text("a run's name", self.name)
@@ -52,28 +53,43 @@ class Manifest:
         )
 
     @property
+    def version(self) -> FormatVersion:
+        return VERSIONS[self.format_version]
+
+    @property
     def keys(self) -> RunKeys:
         return RunKeys(run_folder(self.name), self.uid)
 
     def encode(self) -> bytes:
-        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        values = asdict(self)
+        content = {name: values[name] for name in ("format_version", *self.version.options)}
         return json.dumps(content | {"crc": _crc(content)}).encode()
 
     @classmethod
     def decode(cls, data: bytes, location: str) -> "Manifest":
         try:
             stored = json.loads(data)
-            if stored["format_version"] > FORMAT_VERSION:
+            if (number := stored["format_version"]) > NEWEST.number:
                 raise FormatError(
-                    f"{location} has format version {stored['format_version']}, "
-                    f"and this routelake reads up to version {FORMAT_VERSION}: upgrade routelake"
+                    f"{location} has format version {number}, "
+                    f"and this routelake reads up to version {NEWEST.number}: upgrade routelake"
                 )
             if stored["crc"] != _crc(stored):
                 raise ValueError("it fails its checksum")
             stored["shape"] = ModelShape(*(stored["shape"][part.name] for part in fields(ModelShape)))
-            return cls(**{option.name: stored[option.name] for option in fields(cls)})
+            return cls(format_version=number, **{name: stored[name] for name in VERSIONS[number].options})
         except (ValueError, KeyError, TypeError) as error:
             raise FormatError(f"{location} is damaged: {error!r}") from error
+
+
+def lacks_its_end(data: bytes) -> bool:
+    """Whether this is only the beginning of a manifest, with zeros at most where the rest should be."""
+    written, opening = data.rstrip(b"\0"), b'{"format_version": '
+    try:
+        json.loads(written)
+    except ValueError:
+        return opening.startswith(written[: len(opening)]) and not re.search(rb'"crc": \d+\D', written)
+    return False
 
 
 def _crc(content: Mapping[str, Any]) -> int:

@@ -1,6 +1,6 @@
 """The Parquet settings that all our files share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,10 +15,18 @@ from routelake.lake.format import checksum
 LABELS = pa.map_(pa.string(), pa.string())
 TIME = pa.timestamp("us", "UTC")
 
+_MAGIC = b"PAR1"
+_OPTIONAL = {b"optional": b""}
+
 
 def list_of(kind: pa.DataType) -> pa.DataType:
     """Named as Parquet reads it back, which spares a cast."""
     return pa.list_(pa.field("element", kind))
+
+
+def with_optional(schema: pa.Schema, columns: Mapping[str, pa.DataType]) -> pa.Schema:
+    """With more columns, which read as NULL from a file that lacks them. To lack any other column is damage."""
+    return pa.schema([*schema, *(pa.field(name, kind, metadata=_OPTIONAL) for name, kind in columns.items())])
 
 
 def encode(schema: pa.Schema, row_groups: Iterable[pa.Table], **options: Any) -> bytes:
@@ -50,12 +58,20 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     table.validate()  # a damaged column may have lost rows
     if table.schema.equals(schema):
         return table
-    columns = (table[field.name] for field in schema)
+    absent = {field.name for field in schema if field.metadata == _OPTIONAL}.difference(table.column_names)
+    columns = (pa.nulls(len(table), field.type) if field.name in absent else table[field.name] for field in schema)
     cast = [
         column if column.type == field.type else column.cast(field.type)
         for column, field in zip(columns, schema, strict=True)
     ]
     return pa.Table.from_arrays(cast, schema=schema)
+
+
+def lacks_its_end(data: bytes) -> bool:
+    """Whether this is only the beginning of a file, with zeros at most where the rest should be."""
+    written = data.rstrip(b"\0")
+    has_end = len(written) > len(_MAGIC) and (written.endswith(_MAGIC) or checksum.is_present(written))
+    return _MAGIC.startswith(written[: len(_MAGIC)]) and not has_end
 
 
 def filled(values: pa.ChunkedArray, null: float) -> NDArray[Any]:

@@ -16,23 +16,12 @@ from routelake.lake.format import packing, parquet
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.packing import PackedRows, Words
 from routelake.lake.format.segment import UNKNOWN
+from routelake.lake.format.versions import NEWEST
 
 # Rows counted at a time. Fewer are mostly overhead; more leave the cache, and take half as long again.
 _BLOCK_ROWS = 8192
 
-SCHEMA = pa.schema(
-    [
-        ("step", pa.int64()),
-        ("labels", parquet.LABELS),
-        ("source", pa.string()),
-        ("captured_at", parquet.TIME),
-        ("policy_version", pa.int64()),
-        ("phase", pa.string()),
-        ("cached", pa.bool_()),
-        ("layer", pa.int32()),
-        ("tokens", parquet.list_of(pa.int64())),  # by expert
-    ]
-)
+SCHEMA = NEWEST.rollup  # of rollups in memory, and as SQL reads them
 
 
 @dataclass(frozen=True)
@@ -63,6 +52,7 @@ class Stretch:
 class Rollup:
     def __init__(self, manifest: Manifest) -> None:
         self._shape = shape = manifest.shape
+        self._schema = manifest.version.rollup
         self._labels = set(manifest.rollup_labels)
         self._counts: dict[Cell, NDArray[np.int64]] = defaultdict(
             lambda: np.zeros((shape.num_moe_layers, shape.num_experts), np.int64)
@@ -120,7 +110,9 @@ class Rollup:
         with parquet.damage_named(location):
             counts = table["tokens"].combine_chunks().flatten().to_numpy()
             counts = counts.reshape(-1, num_layers, self._shape.num_experts)
-        cells = table.drop_columns(["layer", "tokens"]).take(np.arange(0, len(table), num_layers)).to_pylist()
+        cells = (
+            table.select([part.name for part in fields(Cell)]).take(np.arange(0, len(table), num_layers)).to_pylist()
+        )
         for cell, cell_counts in zip(cells, counts, strict=True):
             self._counts[Cell(**cell | {"labels": tuple(cell["labels"])})] += cell_counts
         return self
@@ -130,16 +122,17 @@ class Rollup:
         shape = self._shape
         cells = self.cells
         repeat = np.repeat(np.arange(len(cells)), shape.num_moe_layers)
-        columns: list[Any] = [
-            pa.array([getattr(cell, key.name) for cell in cells], SCHEMA.field(key.name).type).take(repeat)
+        columns: dict[str, Any] = {
+            key.name: pa.array([getattr(cell, key.name) for cell in cells], SCHEMA.field(key.name).type).take(repeat)
             for key in fields(Cell)
-        ]
-        columns.append(np.tile(np.array(shape.moe_layers, np.int32), len(cells)))
+        }
+        columns["layer"] = np.tile(np.array(shape.moe_layers, np.int32), len(cells))
         offsets = np.arange(len(repeat) + 1, dtype=np.int32) * shape.num_experts
-        columns.append(pa.ListArray.from_arrays(offsets, np.array(list(cells.values()), np.int64).reshape(-1)))
-        table = pa.table(columns, schema=SCHEMA)
+        columns["tokens"] = pa.ListArray.from_arrays(offsets, np.array(list(cells.values()), np.int64).reshape(-1))
+        schema = self._schema if stored else SCHEMA
+        table = parquet.conform(pa.table(columns), schema)
         if stored:
-            return parquet.encode(SCHEMA, [table], use_dictionary=False, write_statistics=["step", "layer"])
+            return parquet.encode(schema, [table], use_dictionary=False, write_statistics=["step", "layer"])
         sink = pa.BufferOutputStream()
         options = {"use_dictionary": False, "write_statistics": False, "store_schema": False}
         pq.write_table(table, sink, compression="none", **options)

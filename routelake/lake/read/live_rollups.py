@@ -7,6 +7,7 @@ and a turn's last token may have turned out to be a response. Only those rows ar
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -19,7 +20,7 @@ from routelake.lake.catalog.merge import Flags, Merged, merge
 from routelake.lake.format import checksum, packing
 from routelake.lake.format.commit import ID_COLUMNS, Kind, among, of_kind
 from routelake.lake.format.packing import PackedRows
-from routelake.lake.format.rollup import Rollup, Stretch
+from routelake.lake.format.rollup import SCHEMA, Rollup, Stretch
 from routelake.lake.read.ranged_fetch import Piece, files_of
 from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError
@@ -121,16 +122,20 @@ class LiveRollups:
         return found
 
     def read(self, key: str) -> bytes:
-        """The rollup file: as stored, or corrected."""
-        if self.is_stale(key):
-            return self.load(key).encode(stored=False)
-        store = self._snapshot.store
-        return checksum.checked(store.get(key), store.locate(key))  # for DuckDB, which checks nothing
+        """The rollup file for DuckDB, which checks nothing: as stored if its checksum vouches for it, or made anew."""
+        as_stored = not self.is_stale(key) and self._snapshot.manifest.version.rollup.names == SCHEMA.names
+        return (as_stored and self.intact(key)) or self.load(key).encode(stored=False)
+
+    def intact(self, key: str) -> bytes | None:
+        """The stored file, unless it is lost or has no checksum that it passes."""
+        with suppress(FormatError, MissingObjectError):
+            if checksum.is_present(data := self._snapshot.store.get(key)):
+                return checksum.checked(data, key)
+        return None
 
     def load(self, key: str) -> Rollup:
-        store = self._snapshot.store
         try:
-            rollup = Rollup(self._snapshot.manifest).load(store.get(key), store.locate(key))
+            rollup = self._stored(key)
             for merged, by_file, sign in self._changes:
                 for stretches in self._fetch(merged, by_file.get(key, [])):
                     rollup.add(stretches, sign)
@@ -141,14 +146,17 @@ class LiveRollups:
             return self._count_again(key)  # the way out after damage: it needs neither the rollup nor deleted rows
 
     def load_or_mend(self, key: str) -> Rollup:
-        """For compaction. Deleted rows that cannot be read stay in a rollup that cannot be counted again."""
+        """For compaction, which must go on even where a rollup counts expired rows, and so cannot be counted again."""
         try:
             return self.load(key)
-        except FormatError:
+        except (FormatError, MissingObjectError):
             if key not in self._expired:
                 raise
-        store = self._snapshot.store
-        rollup = Rollup(self._snapshot.manifest).load(store.get(key), store.locate(key))
+        try:
+            rollup = self._stored(key)
+        except (FormatError, MissingObjectError) as error:
+            logger.warning("expert_load loses counts of steps that retention has dropped: %s", error)
+            return self._count_again(key)
         for merged, by_file, sign in self._changes:
             for rows in by_file.get(key, []):
                 try:
@@ -160,6 +168,10 @@ class LiveRollups:
                 else:
                     rollup.add(stretches, sign)
         return rollup
+
+    def _stored(self, key: str) -> Rollup:
+        store = self._snapshot.store
+        return Rollup(self._snapshot.manifest).load(store.get(key), store.locate(key))
 
     def _count_again(self, key: str) -> Rollup:
         merged, rollup = self._snapshot.merged, Rollup(self._snapshot.manifest)

@@ -8,9 +8,10 @@ import pyarrow.compute as pc
 
 from routelake import validation
 from routelake.errors import FormatError, InputError, NotFoundError
-from routelake.lake.catalog.commit_log import Catalog, CatalogState, named_requests
+from routelake.lake.catalog.commit_log import Catalog
 from routelake.lake.catalog.merge import Merged, merge
 from routelake.lake.catalog.request_table import summarize
+from routelake.lake.catalog.state import CatalogState, named_requests
 from routelake.lake.format.commit import Commit, Kind, of_kind
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.read import assembly

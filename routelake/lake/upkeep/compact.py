@@ -8,13 +8,16 @@ import pyarrow as pa
 
 from routelake.errors import FormatError
 from routelake.lake.catalog.merge import column
+from routelake.lake.catalog.unfinished import unfinished_heads
 from routelake.lake.format import checkpoint, commit
 from routelake.lake.format.checkpoint import Head
 from routelake.lake.format.commit import Kind, among, of_kind
 from routelake.lake.format.token_file import TokenFile
+from routelake.lake.read.live_rollups import LiveRollups
 from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError
 from routelake.lake.upkeep import compact_catalog, compact_tokens
+from routelake.lake.upkeep.retention import expired_requests
 from routelake.lake.upkeep.task_runner import TaskRunner
 
 _REQUESTS_AT_ONCE = 2048
@@ -33,34 +36,45 @@ def compact(
 ) -> CompactReport:
     """`look` gives the run's newest snapshot. Whoever loses the race for a checkpoint starts again."""
     while True:
-        earlier, snapshot = look(), look()
-        number = snapshot.state.checkpoint_number
+        earlier = look()
+        number = _next_number(earlier, dry_run)
+        snapshot = look()
         # A delete that was made before a segment we see may have been missed by the look that found the segment, but
         # not by the next. So what only the second look found is left for a later compaction to resolve.
         in_flux = snapshot.changed_since(earlier)
         if in_flux is None:
             continue
         try:
-            report, head = _attempt(snapshot, in_flux, keep_steps, dry_run, run_tasks)
+            report, head = _attempt(snapshot, number, in_flux, keep_steps, dry_run, run_tasks)
         except (FormatError, MissingObjectError):
-            if look().state.checkpoint_number == number:
+            if look().state.checkpoint_number == snapshot.state.checkpoint_number:
                 raise
             continue  # another compaction won, and gc has removed what we were reading
         if head is None:
             return report
-        key = snapshot.manifest.keys.checkpoint(number + 1)
-        snapshot.store.put_if_absent(key, head.encode())
+        snapshot.store.put_if_absent(snapshot.manifest.keys.checkpoint(number), head.encode(snapshot.manifest.version))
         published = look().state.checkpoint  # the put's answer is not enough: gc frees old numbers
         if published and published.head.entries == head.entries:
             return report
 
 
+def _next_number(snapshot: Snapshot, dry_run: bool) -> int:
+    """Unfinished heads are skipped. One may yet be finished, so it gets a mark that keeps gc from relying on it."""
+    store, run_keys = snapshot.store, snapshot.manifest.keys
+    number = snapshot.state.checkpoint_number + 1
+    while unfinished_heads(store, run_keys, [number]):
+        if not dry_run:
+            store.put(run_keys.skipped(number), b"")
+        number += 1
+    return number
+
+
 def _attempt(
-    snapshot: Snapshot, in_flux: set[str], keep_steps: int | None, dry_run: bool, run_tasks: TaskRunner
+    snapshot: Snapshot, number: int, in_flux: set[str], keep_steps: int | None, dry_run: bool, run_tasks: TaskRunner
 ) -> tuple[CompactReport, Head | None]:
     state, manifest = snapshot.state, snapshot.manifest
     live, deleted = state.everything
-    expired = set() if keep_steps is None else _older_than(snapshot, keep_steps) - in_flux
+    expired = set() if keep_steps is None else expired_requests(snapshot, keep_steps) - in_flux
     spared = _spared(snapshot, in_flux) - expired
 
     everything = of_kind(live, Kind.SEGMENT)
@@ -79,11 +93,16 @@ def _attempt(
         expired_requests=len(expired),
     )
     was_spared = set(state.checkpoint.head.unsettled) if state.checkpoint else set()
-    if dry_run or not (state.commits or joins or expired or spared != was_spared):
+    if dry_run:
+        return report, None
+    live_rollups = LiveRollups(snapshot, spared)
+    damaged = compact_catalog.damaged_rollups(snapshot, live_rollups)
+    skips = number > state.checkpoint_number + 1
+    if not (state.commits or joins or expired or spared != was_spared or damaged or skips):
         return report, None
 
-    number = state.checkpoint_number + 1
-    rollups, moves = compact_catalog.merge_rollups(snapshot, spared, gone["rollup_file"].unique().to_pylist(), number)
+    count_expired = gone["rollup_file"].unique().to_pylist()
+    rollups, moves = compact_catalog.merge_rollups(snapshot, live_rollups, count_expired, damaged, number)
     segments = compact_tokens.rewrite(snapshot, segments, joins, number, run_tasks)
     old = segments["rollup_file"].combine_chunks().dictionary_encode()
     new = pa.array([moves.get(key) for key in old.dictionary.to_pylist()], pa.string())
@@ -93,17 +112,10 @@ def _attempt(
     annotations = annotations.filter(~among(annotations, "request_id", expired))
     entries = pa.concat_tables([segments, annotations, _early_deletes(snapshot)])
     key = manifest.keys.entries_file(manifest.keys.new_checkpoints_stem(number))
-    data, first_ids, last_ids = checkpoint.encode_entries(entries)
+    data, first_ids, last_ids = checkpoint.encode_entries(entries, manifest.version)
     snapshot.store.put(key, data)
     file = TokenFile.describe(key, data)
     return report, Head(state.cursors, state.finished, file, first_ids, last_ids, sorted(spared), rollups)
-
-
-def _older_than(snapshot: Snapshot, keep_steps: int) -> set[str]:
-    """The requests whose step is not among the run's last `keep_steps`. One without a step is never old."""
-    steps = column(snapshot.requests, "step")
-    old = np.unique(steps[steps >= 0])[::-1][keep_steps:]
-    return set(snapshot.requests["request_id"].filter(np.isin(steps, old)).to_pylist())
 
 
 def _spared(snapshot: Snapshot, in_flux: set[str]) -> set[str]:

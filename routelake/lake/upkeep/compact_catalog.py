@@ -10,6 +10,7 @@ from routelake.lake.catalog.merge import Flags, Merged
 from routelake.lake.format import commit
 from routelake.lake.format.checkpoint import RollupFile
 from routelake.lake.format.rollup import Rollup
+from routelake.lake.format.versions import RANGES
 from routelake.lake.read.live_rollups import LiveRollups
 from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.threads import parallel_map
@@ -40,7 +41,7 @@ def resolve_overlaps(merged: Merged, spared: Collection[str]) -> tuple[pa.Table,
                 if lists[row] and lists[row][-1][1] == start:
                     start = lists[row].pop()[0]
                 lists[row].append((start, stop))
-            segments = commit.with_column(segments, name, pa.array(map(sorted, lists), commit.RANGES, size=len(lists)))
+            segments = commit.with_column(segments, name, pa.array(map(sorted, lists), RANGES, size=len(lists)))
     touched = np.zeros(len(segments), bool)
     touched[spans.segment[hidden]] = True
     reasons = pc.coalesce(segments["missing_reason"], pc.if_else(touched, HIDDEN_REASON, pa.scalar(None, pa.string())))
@@ -48,20 +49,27 @@ def resolve_overlaps(merged: Merged, spared: Collection[str]) -> tuple[pa.Table,
     return commit.with_column(segments, "missing_reason", reasons), stale
 
 
+def damaged_rollups(snapshot: Snapshot, live: LiveRollups) -> set[str]:
+    """Among the checkpoint's, which no compaction would otherwise read again."""
+    keys = [file.key for file in snapshot.state.checkpoint.head.rollups] if snapshot.state.checkpoint else []
+    verdicts = parallel_map(lambda key: live.intact(key) is None, keys, threads=8)
+    return {key for key, is_damaged in zip(keys, verdicts, strict=True) if is_damaged}
+
+
 def merge_rollups(
-    snapshot: Snapshot, spared: Collection[str], expired: Collection[str], number: int
+    snapshot: Snapshot, live: LiveRollups, expired: Collection[str], damaged: Collection[str], number: int
 ) -> tuple[list[RollupFile], dict[str, str]]:
     """Write the rollups of checkpoint `number`. Return them all, and where each old file's counts are now.
 
     `expired` names the old files that count routing which this checkpoint drops.
     """
-    live, manifest, checkpoint = LiveRollups(snapshot, spared), snapshot.manifest, snapshot.state.checkpoint
+    manifest, checkpoint = snapshot.manifest, snapshot.state.checkpoint
     known = {file.key: file for file in checkpoint.head.rollups} if checkpoint else {}
     expired = {*expired, *(key for key, file in known.items() if file.expired)}
     by_step = (
         live.steps.sort_by([("step", "ascending"), ("rollup_file", "ascending")])["rollup_file"].unique().to_pylist()
     )
-    clean = {key for key in by_step if key in known and not live.is_stale(key)}
+    clean = {key for key in by_step if key in known and key not in damaged and not live.is_stale(key)}
     if all(key in clean for key in by_step if key not in known or not known[key].full):
         kept = clean  # no small file has anything to take in
     else:

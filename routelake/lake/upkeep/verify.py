@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from routelake.errors import FormatError, InputError
 from routelake.lake.catalog.merge import column, covered, merge
-from routelake.lake.format import packing, token_file
+from routelake.lake.format import keys, packing, token_file
 from routelake.lake.format.commit import Kind, of_kind
 from routelake.lake.format.expert_ids import checked_experts
 from routelake.lake.format.manifest import Manifest
@@ -22,6 +23,7 @@ from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.threads import parallel_map
 from routelake.lake.upkeep.compact_tokens import routed_rows, rows_by_file
+from routelake.lake.upkeep.lost_commits import lost_commits
 from routelake.lake.upkeep.task_runner import TaskRunner
 
 _DAMAGE = (FormatError, MissingObjectError)
@@ -53,10 +55,18 @@ def verify(look: Callable[[], Snapshot], run_tasks: TaskRunner) -> VerifyReport:
             return VerifyReport(files=0, problems=(Problem(message=str(error)),))
         try:
             report = _check(snapshot, run_tasks)
+            report = replace(report, problems=(*_lost(snapshot, look), *report.problems))
         except _DAMAGE as error:
             report = VerifyReport(files=0, problems=(Problem(message=str(error)),))
         if report.ok or look().state.checkpoint_number == snapshot.state.checkpoint_number:
             return report  # otherwise gc may have removed files under us
+
+
+def _lost(snapshot: Snapshot, look: Callable[[], Snapshot]) -> list[Problem]:
+    store, run_keys = snapshot.store, snapshot.manifest.keys
+    listings = parallel_map(store.list_keys, map(run_keys.area, ("tokens", "expert_load", keys.BOOKKEEPING)))
+    lost = lost_commits(store, run_keys, chain(*listings), lambda: look().state.cursors)
+    return [Problem(message=message) for _, message in sorted(lost.items())]
 
 
 def _check(snapshot: Snapshot, run_tasks: TaskRunner) -> VerifyReport:

@@ -1,15 +1,18 @@
 """The writing half of the commit protocol: data files first, then the commit file, in sequence."""
 
+import logging
 import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from typing import Any
 
-from routelake.errors import NotFoundError
-from routelake.lake.catalog.manifests import read_manifest
+from routelake.errors import NotFoundError, StorageError
+from routelake.lake.catalog.manifests import is_deleted
 from routelake.lake.format import commit, keys, token_file
 from routelake.lake.format.commit import Kind
 from routelake.lake.format.manifest import Manifest
@@ -18,6 +21,9 @@ from routelake.lake.format.segment import Segment
 from routelake.lake.format.token_file import TokenFile
 from routelake.lake.store import Store
 from routelake.lake.threads import one_core, parallel_map
+from routelake.lake.write.outdated import Outdated
+
+logger = logging.getLogger("routelake")
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class Prepared:
     writer: str
     sequence: int
     data: bytes
+    seals: bool = False
 
 
 class Committer:
@@ -61,6 +68,8 @@ class Committer:
         self._keys = manifest.keys
         self._writer = ""
         self._sequence = 0
+        self._revision_key = ""  # the last that this writer id has claimed
+        self._outdated = Outdated(store, manifest)
 
     def encode(self, batch: Batch) -> _Encoded:
         """The batch's data files, made once. They do not depend on the commit's number, so this can be done ahead."""
@@ -75,13 +84,23 @@ class Committer:
                 batch.encoded = _Encoded(rollup, token_files)
             return batch.encoded
 
-    def prepare(self, batch: Batch) -> Prepared:
-        """Store the batch's token files and rollup. After a failure, call again."""
+    def prepare(self, batch: Batch, spooled: bool = False) -> Prepared:
+        """Store the batch's token files and rollup. After a failure, call again.
+
+        A batch that is `spooled` loses what has been deleted or corrected since it was appended.
+        """
+        if spooled:
+            batch = self._without_outdated(batch)
+            if not batch.segments and not batch.entries:  # a commit needs an entry, and this one harms nobody
+                return Committer(self._store, self._manifest).prepare(Batch(entries=[{"kind": Kind.SEAL}]))
         if not self._writer:
             self._writer = self._keys.next_writer(self._store.list_names(self._keys.area("commits"), self._keys.uid))
-            self._sequence = 0
+            self._sequence, self._revision_key = 0, ""
         encoded, stem = self.encode(batch), self._keys.writers_stem(self._writer, self._sequence)
         jobs: list[Callable[[], Any]] = [self._check_run]
+        kinds = {entry["kind"] for entry in batch.entries}
+        if Kind.ANNOTATION in kinds:
+            jobs.append(self._claim_revision)
         shared: dict[str, Any] = {"kind": Kind.SEGMENT, "rollup_file": None}
         if encoded.rollup:
             shared["rollup_file"] = self._keys.rollup_file(stem)
@@ -94,17 +113,29 @@ class Committer:
             places |= {segment: place | {"segment_row": row} for segment, row in file.first_rows.items()}
         parallel_map(operator.call, jobs)
         entries = [vars(segment.info) | places[segment] for segment in batch.segments]
-        return Prepared(
-            self._writer, self._sequence, commit.encode(self._writer, self._sequence, entries + batch.entries)
-        )
+        revision = {commit.REVISION: keys.parse_revision(self._revision_key)}
+        entries += [{**entry, **revision} if entry["kind"] == Kind.ANNOTATION else entry for entry in batch.entries]
+        data = commit.encode(self._writer, self._sequence, entries, self._manifest.version)
+        return Prepared(self._writer, self._sequence, data, Kind.SEAL in kinds)
 
-    def confirm(self, prepared: Prepared) -> bool:
-        """Put the commit. After a failure, call again. False if gc fenced its writer: prepare the batch anew."""
-        key = self._keys.commit(prepared.writer, prepared.sequence)
-        # The same bytes at the key mean that only a reply was lost.
-        landed = self._store.put_if_absent(key, prepared.data) or self._store.get(key) == prepared.data
+    def confirm(self, prepared: Prepared, spooled: bool = False) -> bool:
+        """Put the commit. After a failure, call again. False if its writer id is of no more use: prepare it anew.
+
+        That is so if gc has fenced it, if a put left only part of the file, or if it would undo a delete.
+        """
+        place = prepared.writer, prepared.sequence
+        key, data = self._keys.commit(*place), prepared.data
+        if spooled and any(self._outdated.deleted(commit.decode(*place, data, key).entries.to_pylist())):
+            # It may have landed, or be on its way. A fence settles that.
+            self._store.put_if_absent(key, commit.encode(*place, [{"kind": Kind.FENCE}], self._manifest.version))
+            landed = self._store.get(key) == data
+        else:  # The same bytes at the key mean that only a reply was lost.
+            landed = self._store.put_if_absent(key, data) or self._store.get(key) == data
         if prepared.writer == self._writer:
             self._writer, self._sequence = (self._writer if landed else ""), self._sequence + 1
+        if landed and prepared.seals:
+            with suppress(StorageError):  # all is committed: the receipt only lets `verify` notice a later loss
+                self._store.put(self._keys.seal(*place), b"")
         return landed
 
     def commit_alone(self, entries: list[Mapping[str, Any]]) -> None:
@@ -112,9 +143,34 @@ class Committer:
         while not self.confirm(self.prepare(Batch(entries=[*entries, {"kind": Kind.SEAL}]))):
             pass
 
+    def _without_outdated(self, batch: Batch) -> Batch:
+        entries = [vars(segment.info) for segment in batch.segments] + self._outdated.without_corrected(batch.entries)
+        deleted, split = self._outdated.deleted(entries), len(batch.segments)
+        if gone := sorted({entry["request_id"] for entry in compress(entries, deleted)}):
+            logger.warning(
+                "run %r: %d requests in the spool, such as %r, have been deleted since, and are not sent",
+                self._manifest.name,
+                len(gone),
+                gone[0],
+            )
+        kept = [not each for each in deleted]
+        segments = list(compress(batch.segments, kept))
+        return Batch(segments, list(compress(entries[split:], kept[split:])), None if gone else batch.encoded)
+
+    def _claim_revision(self) -> None:
+        """Make sure that our annotations rank after all that have been flushed, whoever wrote them.
+
+        Each writer leaves a key for its revision before it commits, so one listing shows whether ours is the last.
+        """
+        listed = self._store.list_keys(self._keys.bookkeeping(keys.REVISIONS), self._revision_key)
+        later = [keys.parse_revision(key) or 0 for key in listed if self._keys.owns(key)]
+        if later or not self._revision_key:
+            key = self._keys.revision(max([*later, keys.base_revision(self._writer)]) + 1, self._writer)
+            self._store.put(key, b"")
+            self._revision_key = key
+
     def _check_run(self) -> None:
-        current = read_manifest(self._store, self._keys.folder)
-        if current is None or current.uid != self._manifest.uid:
+        if is_deleted(self._store, self._manifest):
             raise NotFoundError(f"run {self._manifest.name!r} is no longer in {self._store.url}")
 
     def _partition(self, request_id: str) -> str:

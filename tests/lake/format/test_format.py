@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import routelake
-from routelake.lake.format import checkpoint, commit, rollup, token_file
+from routelake.lake.format import commit, rollup, token_file
+from routelake.lake.format.versions import NEWEST
 from tests.lake import oracle
 from tests.lake.common import SHAPE, put
 from tests.lake.version_1 import EXPIRED, FOLDER, REQUESTS, SHAPES
@@ -54,6 +55,6 @@ assert "routelake" not in sys.modules
 
 
 def test_every_stored_column_is_documented():
-    names = [*commit.SCHEMA.names, *rollup.SCHEMA.names, *checkpoint._HEAD.names, *token_file.schema(SHAPE).names[:-3]]
+    names = [*commit.SCHEMA.names, *rollup.SCHEMA.names, *NEWEST.head.names, *token_file.schema(SHAPE).names[:-3]]
     names += json.loads((FOLDER / "runs" / "run=wide" / "run.json").read_text())
     assert [name for name in names if f"`{name}`" not in FORMAT] == []

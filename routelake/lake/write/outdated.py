@@ -1,0 +1,82 @@
+"""What was deleted or corrected while a batch lay in a spool, and must not come back with it.
+
+The store was out of reach when the batch was made, so nothing there says which came first: the machines' clocks do.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from routelake.errors import FormatError
+from routelake.lake.catalog.commit_log import Catalog
+from routelake.lake.format import keys
+from routelake.lake.format.commit import Kind, of_kind
+from routelake.lake.format.deletion import Deletion
+from routelake.lake.format.manifest import Manifest
+from routelake.lake.store import MissingObjectError, Store
+from routelake.lake.threads import parallel_map
+
+logger = logging.getLogger("routelake")
+
+Entry = Mapping[str, Any]
+
+
+class Outdated:
+    """For one writer, which asks about its batches in order."""
+
+    def __init__(self, store: Store, manifest: Manifest) -> None:
+        self._store = store
+        self._keys = manifest.keys
+        self._catalog = Catalog(store, manifest)
+        self._opened = datetime.now(UTC)
+        self._deletions: dict[str, Deletion | None] = {}
+        self._deleted_at: dict[str, datetime] = {}  # by request, since its other entries may have no step to go by
+
+    def deleted(self, entries: Sequence[Entry]) -> list[bool]:
+        """For each entry, whether its request has been deleted since it was appended."""
+        begun = min((entry["captured_at"] for entry in entries if entry.get("captured_at")), default=None)
+        if begun is None:
+            return [False] * len(entries)
+        dated = [(entry.get("request_id"), entry.get("step"), entry.get("captured_at") or begun) for entry in entries]
+        for deletion in self._deletions_since(begun):
+            for request_id, step, moment in dated:
+                if request_id and moment <= deletion.deleted_at and deletion.matches(request_id, step):
+                    self._deleted_at[request_id] = max(deletion.deleted_at, self._deleted_at.get(request_id, moment))
+        return [name in self._deleted_at and moment <= self._deleted_at[name] for name, _, moment in dated]
+
+    def without_corrected(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Less the values that an earlier writer left, and for which a later value has been committed."""
+        left = {entry["request_id"] for entry in entries if (entry.get("captured_at") or self._opened) < self._opened}
+        if not left:
+            return list(entries)
+        newest: dict[tuple[str, str], datetime] = {}
+        with suppress(FormatError, MissingObjectError):  # a damaged catalog must not keep the spool from draining
+            stored = of_kind(self._catalog.refresh().entries_of(left), Kind.ANNOTATION)
+            for row in stored.select(["request_id", "annotations", "captured_at"]).drop_null().to_pylist():
+                for name, _ in row["annotations"]:
+                    place = row["request_id"], name
+                    newest[place] = max(row["captured_at"], newest.get(place, row["captured_at"]))
+
+        def still_newest(entry: Entry) -> list[tuple[str, float]]:
+            moment, values = entry["captured_at"], entry["annotations"]
+            return [pair for pair in values if newest.get((entry["request_id"], pair[0]), moment) <= moment]
+
+        return [
+            {**entry, "annotations": still_newest(entry)} if entry.get("captured_at") else entry for entry in entries
+        ]
+
+    def _deletions_since(self, moment: datetime) -> list[Deletion]:
+        listed = self._store.list_keys(self._keys.bookkeeping(keys.DELETES), self._keys.deletions_from(moment))
+        listed = list(filter(self._keys.owns, listed))
+        unread = [key for key in listed if not self._deletions.get(key)]
+        self._deletions.update(zip(unread, parallel_map(self._read, unread), strict=True))
+        return [deletion for key in listed if (deletion := self._deletions[key])]
+
+    def _read(self, key: str) -> Deletion | None:
+        try:
+            return Deletion.decode(self._store.get(key), self._store.locate(key))
+        except (FormatError, MissingObjectError) as error:
+            logger.warning("a batch from the spool cannot be checked against a delete: %s", error)
+            return None
