@@ -1,1 +1,1 @@
-"""What we know of transformers' MoE models. Its modules import torch; this one does not."""
+"""What we know of transformers' MoE models. `config`, `families` and `patches` need no torch."""

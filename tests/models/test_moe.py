@@ -31,17 +31,9 @@ def test_asking_whether_a_model_ranks_leaves_no_trace():
     assert all(module.training and not module._forward_pre_hooks for module in model.modules())
 
 
-@pytest.mark.parametrize(
-    ("family", "overrides", "message"),
-    [
-        ("llama", {}, "LlamaForCausalLM: no layer has an `experts` module"),
-        ("jetmoe", {"kv_channels": 8}, "JetMoeForCausalLM"),
-        ("llama4_text", {"intermediate_size_mlp": 16, "head_dim": 16}, "Llama4ForCausalLM.*not called with expert ids"),
-    ],
-)
-def test_a_model_that_cannot_be_captured_is_refused_by_name(family, overrides, message):
-    with pytest.raises(InputError, match=message):
-        model_shape(tiny_model(family, **overrides))
+def test_a_dense_model_is_refused_by_name():
+    with pytest.raises(InputError, match="LlamaForCausalLM: no layer has a router"):
+        model_shape(tiny_model("llama"))
 
 
 def test_what_is_not_a_transformers_model_is_refused():

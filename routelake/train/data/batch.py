@@ -13,6 +13,7 @@ from routelake.errors import InputError
 from routelake.lake.shape import ModelShape
 
 NO_TARGET = -100  # what torch's cross entropy ignores
+BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -57,7 +58,7 @@ class Batch:
         return self._map(torch.Tensor.pin_memory)
 
     def model_inputs(self) -> dict[str, Any]:
-        """Keywords for a transformers model, which tells packed sequences apart only without a mask and a cache."""
+        """Keywords for a transformers model. Inside `replay` they suit every family, packed and with images too."""
         if self.input_ids.is_cpu and (self.input_ids < 0).any():
             raise InputError("the lake has no token ids for some of this batch: give the model your own")
         return {
@@ -65,7 +66,16 @@ class Batch:
             "attention_mask": self.attention_mask,
             "position_ids": self.position_ids,
             "use_cache": False,
+            **self._boundaries(self.input_ids.device),
         }
+
+    def _boundaries(self, device: torch.device) -> dict[str, Any]:
+        """Where packed sequences end, as transformers takes it. A context-parallel rank holds no whole sequence."""
+        if self.cu_seqlens is None or len(self.lengths) < 2 or self.cu_seqlens[-1] != self.valid.shape[1]:
+            return {}
+        ends = self.cu_seqlens.to(device)
+        sequence = torch.repeat_interleave(ends.diff(), output_size=self.valid.shape[1])[None].int()
+        return dict(zip(BOUNDARIES, (ends, ends, self.max_seqlen, self.max_seqlen, sequence), strict=True))
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         tensors: dict[str, Any] = {

@@ -19,10 +19,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from routelake import validation
 from routelake.errors import IncompleteError, InputError, NotFoundError
-from routelake.lake.catalog.snapshot import Snapshot
-from routelake.lake.internal import snapshot_of
+from routelake.lake.internal import Snapshot, snapshot_of
 from routelake.lake.run import Run
 from routelake.train.data.collation import Collator
+from routelake.train.data.outages import patience
 from routelake.train.data.reading import BatchReader, Item, Member
 from routelake.train.data.schedule import Ranks, Schedule, Units
 from routelake.train.data.selection import Selection
@@ -39,7 +39,8 @@ class RoutingDataset(IterableDataset[Any]):
     `steps`, `request_ids`, `labels` and `where` (SQL over the columns of the `requests` view) must all match.
     With `keep_groups`, `batch_size` counts groups. With `collator=None`, a batch is a list of `Routing`.
     Without `rank` and `world_size` they come from torch.distributed, and then every rank must make this call.
-    Each worker fetches about `window_tokens` at once, and `prefetch` such windows ahead.
+    Each worker fetches about `window_tokens` at once, and `prefetch` such windows ahead. While the store is away it
+    waits, and raises the store's error after `store_timeout` seconds.
     """
 
     def __init__(
@@ -62,18 +63,21 @@ class RoutingDataset(IterableDataset[Any]):
         world_size: int | None = None,
         window_tokens: int = 1 << 18,
         prefetch: int = 1,
+        store_timeout: float = 300,
     ) -> None:
         batch_size, seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed)
         window_tokens = whole_number("window_tokens", window_tokens, 1)
         self._prefetch = whole_number("prefetch", prefetch)
         ranks, selection = Ranks.of(rank, world_size), Selection.of(steps, labels, where)
-        self._snapshot = snapshot_of(check_run(run))
+        self._store_timeout = validation.seconds("store_timeout", store_timeout)
+        patiently = patience(self._store_timeout)
+        self._snapshot = patiently(snapshot_of, check_run(run))
         self._reader = BatchReader.of(self._snapshot, layers, positions, collator)
         ids = None if request_ids is None else validation.texts("request_ids", request_ids)
-        chosen = _choose(self._snapshot, selection, ids)
+        chosen = patiently(_choose, self._snapshot, selection, ids)
         if ranks.collective and (agreed := _first_ranks_choice(chosen, ranks)) is not None:
-            self._snapshot = snapshot_of(run)
-            chosen = _choose(self._snapshot, Selection.of(None, None, None), agreed)
+            self._snapshot = patiently(snapshot_of, run)
+            chosen = patiently(_choose, self._snapshot, Selection.of(None, None, None), agreed)
         if not len(chosen):
             raise NotFoundError(f"run {run.name!r} has no complete request that matches")
 
@@ -159,7 +163,8 @@ class RoutingDataset(IterableDataset[Any]):
             size = window
 
     def _read(self, batches: list[Units]) -> Iterator[Item]:
-        items = self._reader.read(self._snapshot, [self._members(units) for units in batches])
+        members = [self._members(units) for units in batches]
+        items = patience(self._store_timeout)(self._reader.read, self._snapshot, members)
         _release_free_memory()
         return items
 

@@ -14,6 +14,7 @@ from routelake.lake.internal import snapshot_of
 from routelake.lake.run import Run
 from routelake.train.data.collation import Collator
 from routelake.train.data.dataset import PADDED_RIGHT, check_run
+from routelake.train.data.outages import patience
 from routelake.train.data.reading import BatchReader, Item
 from routelake.train.data.ready_requests import ReadyRequests, Round, Wanted
 from routelake.train.data.schedule import Ranks
@@ -29,7 +30,8 @@ class Follower(IterableDataset[Any]):
     With `group_size` it waits for that many requests of a group, and `batch_size` counts groups. A request waits until
     it has the `annotations` named, and matches `steps`, `labels` and `where`. It ends after `timeout` seconds of
     waiting in which no request arrives. Ranks from torch.distributed go in step, with equally many batches. Ranks that
-    are given share the groups or requests by a hash, and never wait for each other.
+    are given share the groups or requests by a hash, and never wait for each other. While the store is away it waits,
+    and raises the store's error after `timeout` seconds of that.
     """
 
     def __init__(
@@ -59,7 +61,7 @@ class Follower(IterableDataset[Any]):
             (0, 1) if self._ranks.collective else (self._ranks.rank, self._ranks.size),
             float("inf") if timeout is None else validation.seconds("timeout", timeout),
         )
-        snapshot = snapshot_of(run)
+        snapshot = patience(self._wanted.timeout)(snapshot_of, run)
         self._reader = BatchReader.of(snapshot, layers, positions, collator)
         self._wanted.selection.apply(snapshot, *snapshot.lookup([]))  # bad SQL fails now, and on every rank
         # In shared memory, where a DataLoader's worker sees it change.
@@ -112,7 +114,8 @@ class Follower(IterableDataset[Any]):
             if taken.units:
                 first, stop = (-(-number * len(taken.units) // in_step) for number in (rank, rank + 1))
                 members = [member for unit in taken.units[first:stop] for member in unit]
-                [item] = self._reader.read(ready.snapshot or snapshot_of(self._run), [members])
+                snapshot = ready.snapshot or ready.patiently(snapshot_of, self._run)
+                [item] = ready.patiently(self._reader.read, snapshot, [members])
                 self._done.update(request_id for unit in taken.units for request_id, _ in unit)
                 yield item
                 ready.restart_clock()

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from routelake.errors import InputError
-from routelake.lake.catalog.snapshot import Snapshot, check_positions
+from routelake.lake.internal import Snapshot, check_positions
 from routelake.lake.routing import Routing
 from routelake.train.data.batch import Batch
 from routelake.train.data.collation import Collator, Plan

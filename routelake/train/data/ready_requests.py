@@ -10,9 +10,9 @@ from typing import Literal
 import pyarrow as pa
 
 from routelake.errors import InputError
-from routelake.lake.catalog.snapshot import Snapshot
-from routelake.lake.internal import snapshot_of
+from routelake.lake.internal import Snapshot, snapshot_of
 from routelake.lake.run import Run
+from routelake.train.data.outages import patience
 from routelake.train.data.reading import Member
 from routelake.train.data.selection import Selection, conflicts_among
 
@@ -57,6 +57,8 @@ class ReadyRequests:
         self._unannotated: set[str] = set()
         self._num_in_partial_groups = 0
         self._ending: Ending | None = None
+        # Writers cannot commit during an outage, so that time does not count as a run gone quiet.
+        self.patiently = patience(wanted.timeout, self.restart_clock)
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -89,22 +91,22 @@ class ReadyRequests:
         return Round(members, stale, conflicts, self._ending)
 
     def _look(self) -> None:
-        snapshot = snapshot_of(self._run)
+        snapshot = self.patiently(snapshot_of, self._run)
         if self.snapshot and snapshot.state is self.snapshot.state:
             return
+        self._queue(snapshot, self.patiently(self._waiting, snapshot))
+        self.snapshot = snapshot
+        if snapshot.state.finished:
+            self._end("finished")
+
+    def _waiting(self, snapshot: Snapshot) -> pa.Table:
         changed = snapshot.changed_since(self.snapshot) if self.snapshot else None
         if changed is None:
             requests = self._wanted.selection.apply(snapshot, snapshot.merged, snapshot.requests)
             fresh = [request_id not in self._done for request_id in requests["request_id"].to_pylist()]
-            requests = requests.filter(pa.array(fresh, pa.bool_()))
-        else:  # so that a look costs what is new or waiting, not the whole run
-            requests = self._wanted.selection.apply(
-                snapshot, *snapshot.lookup((changed | set(self._held)) - self._done)
-            )
-        self.snapshot = snapshot
-        self._queue(snapshot, requests)
-        if snapshot.state.finished:
-            self._end("finished")
+            return requests.filter(pa.array(fresh, pa.bool_()))
+        # So that a look costs what is new or waiting, not the whole run.
+        return self._wanted.selection.apply(snapshot, *snapshot.lookup((changed | set(self._held)) - self._done))
 
     def _queue(self, snapshot: Snapshot, requests: pa.Table) -> None:
         """Line up `requests` in place of those of the last look, some of which may have been deleted since."""
@@ -140,7 +142,7 @@ class ReadyRequests:
                 self._ready.append(groups.pop(key))
         self._held = held
         self._num_in_partial_groups = sum(map(len, groups.values()))
-        self._conflicts |= conflicts_among(snapshot, requests.take(pa.array(changed, pa.int64())))
+        self._conflicts |= self.patiently(conflicts_among, snapshot, requests.take(pa.array(changed, pa.int64())))
 
     def _end(self, ending: Ending) -> None:
         self._ending = ending

@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 
 from routelake import validation
 from routelake.errors import InputError
-from routelake.lake.catalog.merge import Merged
-from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.internal import Merged, Snapshot
 from routelake.validation import whole_number
 
 _ORDER = ("step", "commit_time", "writer", "sequence", "group_id", "request_id")

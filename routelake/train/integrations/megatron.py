@@ -14,10 +14,11 @@ import torch
 from torch import nn
 
 from routelake.errors import InputError
+from routelake.models.patches import wrapped
 from routelake.train.data.batch import Batch, check_batch
 from routelake.train.data.collation import check_rank
 from routelake.train.integrations.layouts import gap_error
-from routelake.train.patches import Override, checkpoint_signs, in_backward
+from routelake.train.torch_internals import checkpoint_signs, in_backward, never_compiled
 
 
 def to_megatron(
@@ -47,6 +48,7 @@ def replay_megatron(
     wants_gradients = torch.is_grad_enabled()
     idle = {router.layer_number - 1 for router in routers}
 
+    @never_compiled
     def choose(router: Any, choose_by_action: Callable[..., Any], scores: torch.Tensor, *args: Any, **kw: Any) -> Any:
         feed, layer = router.router_replay, router.layer_number - 1
         if in_backward():
@@ -72,7 +74,9 @@ def replay_megatron(
 
     with ExitStack() as stack:
         for router in routers:
-            stack.enter_context(Override(router.router_replay, "get_replay_topk", partial(choose, router)))
+            stack.enter_context(
+                wrapped(router.router_replay, "get_replay_topk", partial(choose, router), role="replay")
+            )
         yield
     if idle:
         raise InputError(f"layer {min(idle)} did not take its routing: its router never asked RouterReplay")

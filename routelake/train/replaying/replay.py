@@ -3,9 +3,10 @@
 Letters: B rows, S positions, T = B x S tokens, L layers, K top-k.
 """
 
+import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import product
 from typing import Any
@@ -14,13 +15,20 @@ import torch
 from torch import nn
 
 from routelake.errors import InputError
-from routelake.lake.shape import ModelShape
+from routelake.models.layers import Branch, unwrap
+from routelake.models.patches import Wrapper, wrapped
 from routelake.train.data.batch import Batch, check_batch
-from routelake.train.patches import Override, checkpoint_signs, in_backward, never_compiled
+from routelake.train.replaying.checks import check_input, check_shape, described
+from routelake.train.replaying.forcing import Forcing, forcing_for
+from routelake.train.replaying.inputs import Inputs
 from routelake.train.replaying.report import ReplayReport, compare
-from routelake.train.replaying.routers import CHECKPOINT_FUNCTIONS, Forcing, Site, find_routers, forcing_for, unwrap
+from routelake.train.replaying.sites import Site, find_sites
+from routelake.train.torch_internals import checkpoint_signs, in_backward, never_compiled
 
-_ACTIVE: set[Site] = set()  # of the models that are inside a block
+# Where transformers' layers and torch's CheckpointWrapper keep the function that checkpoints them.
+_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+
+_ACTIVE: set[nn.Module] = set()  # the decoders that are inside a block
 
 
 @contextmanager
@@ -41,20 +49,24 @@ class Replay:
 
     def __init__(self, model: nn.Module, batch: Batch) -> None:
         inner = unwrap(model)
-        routers = find_routers(inner)
-        _check_shape(routers.shape, batch)
-        self._decoder, self._sites = inner.get_submodule(routers.decoder_name), routers.sites
-        self._entrances = {model, inner, self._decoder}
-        self._batch = batch
-        device = next(routers.sites[0].router.parameters(), batch.experts).device
+        found = find_sites(inner)
+        check_shape(found.shape, batch)
+        self._model, self._batch, self._layers = model, batch, found.shape.moe_layers
+        self._entrances = [inner.get_submodule(name) for name in found.entrances]  # the last is the decoder
+        self._inputs = Inputs(batch, found, any(hasattr(each, "get_rope_index") for each in self._entrances))
+        self._sites = [site for site in found.sites if site.moe or self._inputs.packed]
+        device = next(found.sites[0].enclosing[-1].parameters(), batch.experts).device
         device = batch.experts.device if device.type in ("cpu", "meta") else device  # the weights may be offloaded
-        self._experts = batch.experts.flatten(0, 1).to(device, non_blocking=True)
-        self._valid = batch.valid.reshape(-1, 1).to(device, non_blocking=True)
+        # As the batch has them, and as the routers see the tokens.
+        self._recorded = batch.experts.to(device, non_blocking=True), batch.valid.to(device, non_blocking=True)
+        self._experts, self._valid = self._recorded[0].flatten(0, 1), self._recorded[1].reshape(-1, 1)
         self._columns = {layer: column for column, layer in enumerate(batch.layers)}
         self._native: dict[int, torch.Tensor] = {}  # by layer that took its routing
-        self._altered: dict[int, torch.Tensor] = {}  # by layer, whether its ids changed on the way to the experts
-        self._forcing: dict[int, Forcing] = {}  # by layer, from its router's call to its experts'
-        self._checked_ids: torch.Tensor | None = None
+        self._altered: list[tuple[int, torch.Tensor]] = []  # whether a layer's ids changed on the way to the experts
+        self._forcing: dict[Branch, Forcing] = {}  # from a router's call to its experts'
+        self._is_image: dict[int, torch.Tensor | None] = {}  # [T], by layer that has experts for images
+        # How far the current forward pass has come: its tokens are checked, and its keywords fitted.
+        self._checked = self._fitted = False
         # The layers that are now inside a checkpoint whose recomputation comes back to us, and its signs.
         self._bound: dict[int, tuple[bool, object]] = {}
         self._loose = False  # some layer may be inside a checkpoint that does not
@@ -65,53 +77,111 @@ class Replay:
     def native_experts(self) -> torch.Tensor:
         """[B, S, L, K]: what each of the model's routers would have chosen, given the routing of the layers before."""
         self._check_taken()
-        native = [self._native[site.layer.number].to(self._experts.device) for site in self._sites]
-        return torch.stack(native, 1).unflatten(0, self._batch.valid.shape)  # type: ignore[no-any-return, no-untyped-call]
+        rows = self._inputs.rows
+        native = torch.stack([self._native[layer].to(self._experts.device) for layer in self._layers], 1)
+        native = native.view(*(rows.shape if rows else self._batch.valid.shape), *native.shape[1:])
+        return rows.pack(native) if rows else native
 
     def report(self) -> ReplayReport:
         """How often the model would have chosen otherwise. Only this call waits for the device."""
-        layers = [site.layer.number for site in self._sites]
-        recorded = self._experts
-        if tuple(layers) != self._batch.layers:
-            recorded = recorded[:, [self._columns[layer] for layer in layers]]
-        return compare(self.native_experts.flatten(0, 1), recorded, self._valid[:, 0], layers)
+        recorded, valid = (each.flatten(0, 1) for each in self._recorded)
+        if self._layers != self._batch.layers:
+            recorded = recorded[:, [self._columns[layer] for layer in self._layers]]
+        return compare(self.native_experts.flatten(0, 1), recorded, valid, self._layers)
 
     @contextmanager
     def _active(self) -> Iterator[None]:
-        if _ACTIVE.intersection(self._sites):
+        decoder = self._entrances[-1]
+        if decoder in _ACTIVE:
             raise InputError("this model is already inside a replay block: give each micro-batch a block of its own")
         with ExitStack() as stack:
             stack.enter_context(self._forced(self._sites))
-            for module in self._entrances:
-                stack.enter_context(module.register_forward_pre_hook(self._before_forward, with_kwargs=True))
-            stack.enter_context(self._decoder.register_forward_hook(self._after_forward))
+            for module in {self._model, *self._entrances}:
+                stack.enter_context(wrapped(module, "forward", partial(self._forward, module)))
             stack.callback(setattr, self, "_open", False)
-            stack.callback(_ACTIVE.difference_update, self._sites)
+            stack.callback(_ACTIVE.discard, decoder)
             self._open = True
-            _ACTIVE.update(self._sites)
+            _ACTIVE.add(decoder)
             yield
+
+    # The model's forward pass
+
+    def _forward(self, module: nn.Module, forward: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+        """The caller may enter at the wrapper, the model or its decoder. The first of them to be called prepares."""
+        outer = self._checked, self._fitted
+        try:
+            args, kwargs = self._before_forward(module, forward, args, kwargs)
+            output = forward(*args, **kwargs)
+            return self._after_decoder(output) if module is self._entrances[-1] else output
+        finally:
+            self._checked, self._fitted = outer
+
+    @never_compiled
+    def _before_forward(
+        self, module: nn.Module, forward: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if not self._checked and not in_backward():
+            ids, embeddings = kwargs.get("input_ids", args[0] if args else None), kwargs.get("inputs_embeds")
+            check_input(ids, embeddings, self._batch)
+            self._checked = isinstance(ids, torch.Tensor) or module in self._entrances
+            self._native.clear()
+            self._loose_now = False
+        if not self._fitted and module in self._entrances and self._inputs.may_change():
+            self._fitted = True
+            names = inspect.signature(forward).parameters if args else ()
+            args, kwargs = (), self._inputs.fit(dict(zip(names, args, strict=False)) | kwargs)
+            if rows := self._inputs.rows:
+                experts, valid = map(rows.spread, self._recorded)
+                self._experts, self._valid = experts.flatten(0, 1), valid.reshape(-1, 1)
+        return args, kwargs
+
+    @never_compiled
+    def _after_decoder(self, output: Any) -> Any:
+        if not in_backward():
+            self._check_taken()
+            hidden = next(iter(output.values() if isinstance(output, Mapping) else output))
+            if self._loose_now and isinstance(hidden, torch.Tensor) and hidden.requires_grad:
+                hidden.register_hook(self._check_open)  # type: ignore[no-untyped-call]
+        return self._inputs.restore(output)
+
+    # Its layers, in the forward pass and when a checkpoint recomputes them
 
     @contextmanager
     def _forced(self, sites: Iterable[Site]) -> Iterator[None]:
         checkpointed: dict[tuple[nn.Module, str], list[Site]] = defaultdict(list)
         with ExitStack() as stack:
             for site in sites:
-                stack.enter_context(Override(site.router, "forward", partial(self._route, site)))
-                stack.enter_context(Override(site.layer.experts, "forward", partial(self._dispatch, site)))
-                for module, name in product(site.enclosing, CHECKPOINT_FUNCTIONS):
+                for patch in self._patches(site):
+                    stack.enter_context(patch)
+                for module, name in product(site.enclosing, _CHECKPOINT_FUNCTIONS):
                     if name in vars(module):
                         checkpointed[module, name].append(site)
             for (module, name), inside in checkpointed.items():
-                stack.enter_context(Override(module, name, partial(self._checkpoint, inside)))
+                stack.enter_context(wrapped(module, name, partial(self._checkpoint, inside), role="replay"))
             yield
 
-    def _checkpoint(
-        self, sites: list[Site], checkpoint: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kw: Any
-    ) -> Any:
+    def _patches(self, site: Site) -> Iterator[AbstractContextManager[None]]:
+        """They share a role, because a recomputation for this batch may come inside another batch's block."""
+
+        def patch(module: nn.Module, name: str, step: Wrapper, *args: Any) -> AbstractContextManager[None]:
+            return wrapped(module, name, partial(self._step, site.number, partial(step, *args)), role="replay")
+
+        for module in site.recurrent if self._inputs.packed else ():
+            yield patch(module, "forward", self._run_apart)
+        if site.moe and len(site.moe.branches) > 1:
+            yield patch(site.moe.block, "forward", self._split)
+        for branch in site.moe.branches if site.moe else ():
+            for router in branch.routers:
+                yield patch(router, branch.method, self._route, branch, router)
+            if branch.experts is not None:
+                yield patch(branch.experts, "forward", self._dispatch, branch)
+
+    @never_compiled
+    def _checkpoint(self, sites: list[Site], checkpoint: Wrapper, function: Wrapper, /, *args: Any, **kw: Any) -> Any:
         """The function that autograd keeps for recomputation carries this batch along, so no order binds them."""
 
         def bound(*args: Any, **kwargs: Any) -> Any:
-            numbers = [site.layer.number for site in sites]
+            numbers = [site.number for site in sites]
             outer = {number: self._bound.pop(number) for number in numbers if number in self._bound}
             self._bound.update(dict.fromkeys(numbers, checkpoint_signs()))
             try:
@@ -122,72 +192,76 @@ class Replay:
                     del self._bound[number]
                 self._bound.update(outer)
 
-        return checkpoint(function if self._is_anothers(sites[0].layer.number) else bound, *args, **kw)
+        return checkpoint(function if self._is_anothers(sites[0].number) else bound, *args, **kw)
 
-    def _route(self, site: Site, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        number = site.layer.number
-        if self._is_anothers(number):
-            return forward(*args, **kwargs)
+    @never_compiled
+    def _step(self, number: int, step: Wrapper, forward: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs) if self._is_anothers(number) else step(number, forward, *args, **kwargs)
+
+    def _note_checkpoints(self, number: int) -> None:
         signs = checkpoint_signs()
         if number not in self._bound:
             self._loose_now |= any(signs)
             self._loose |= any(signs)
         elif signs != self._bound[number]:
             raise InputError(f"layer {number} has a checkpoint of its own inside the model's: remove one of the two")
-        recorded = self._experts[:, self._columns[number]]
-        self._forcing[number] = forcing_for(site.router, recorded, self._valid, self._batch.shape.num_experts)
-        with self._forcing[number]:
-            return forward(*args, **kwargs)
 
-    def _dispatch(self, site: Site, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """See that the ids that reach the experts are the forced ones."""
-        number = site.layer.number
-        if self._is_anothers(number):
-            return forward(*args, **kwargs)
-        forcing, ids = self._forcing.pop(number, None), site.layer.ids(args, kwargs)
-        if forcing is not None and forcing.num_rows not in (None, self._experts.shape[0]):
-            raise InputError(f"layer {number} routes {forcing.num_rows} tokens, but {self._described()}")
+    def _run_apart(self, number: int, forward: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+        self._note_checkpoints(number)
+        return self._inputs.run_apart(forward, *args, **kwargs)
+
+    def _split(self, number: int, forward: Wrapper, hidden: torch.Tensor, moe_mm_token_type_ids: Any = None) -> Any:
+        self._is_image[number] = None if moe_mm_token_type_ids is None else moe_mm_token_type_ids.flatten().bool()
+        return forward(hidden, moe_mm_token_type_ids)
+
+    def _tokens_of(self, number: int, branch: Branch) -> torch.Tensor | None:
+        """Which tokens go to this branch, unless all do."""
+        is_image = self._is_image.get(number)
+        return None if is_image is None else (is_image == branch.for_images).to(self._experts.device)
+
+    def _route(self, branch: Branch, router: nn.Module, number: int, forward: Wrapper, /, *args: Any, **kw: Any) -> Any:
+        self._note_checkpoints(number)
+        recorded, valid = self._experts[:, self._columns[number]], self._valid
+        if (tokens := self._tokens_of(number, branch)) is not None:
+            recorded, valid = recorded[tokens], valid[tokens]
+        self._forcing[branch] = forcing = forcing_for(router, recorded, valid, self._batch.shape.num_experts)
+        with forcing:
+            output = forward(*args, **kw)
+        if branch.experts is None:
+            self._take(number, branch, forcing.forced)
+        return output
+
+    def _dispatch(self, branch: Branch, number: int, forward: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+        self._take(number, branch, branch.ids(args, kwargs))
+        return forward(*args, **kwargs)
+
+    def _take(self, number: int, branch: Branch, ids: Any) -> None:
+        """See that the ids that the layer goes on with are the forced ones."""
+        forcing = self._forcing.pop(branch, None)
+        if forcing is not None and forcing.num_rows not in (None, len(forcing.recorded)):
+            raise InputError(f"layer {number} routes {forcing.num_rows} tokens, but {described(self._batch)}")
         if forcing is None or forcing.forced is None or forcing.native is None or ids.numel() != forcing.forced.numel():
             raise InputError(
-                f"layer {number} did not take its routing: {type(site.router).__name__} chose its experts "
+                f"layer {number} did not take its routing: {type(branch.routers[0]).__name__} chose its experts "
                 f"without a top-{self._batch.shape.top_k} over [tokens, {self._batch.shape.num_experts}] scores"
             )
         untouched = ids is forcing.forced and not ids.is_inference() and ids._version == 0
         if not untouched:  # in a recomputation too, for checkpoints that match its operations with the first pass's
-            recorded = self._experts[:, self._columns[number]].to(ids.device)
-            altered = ((ids.reshape(recorded.shape) != recorded) & self._valid.to(ids.device)).any()
-        if not in_backward():
+            differs = ids.reshape(forcing.recorded.shape) != forcing.recorded.to(ids.device)
+            altered = (differs & forcing.valid.to(ids.device)).any()
+        if in_backward():
+            return
+        if not untouched:
+            self._altered.append((number, altered))
+        if (tokens := self._tokens_of(number, branch)) is None:
             self._native[number] = forcing.native
-            if not untouched:
-                self._altered[number] = altered
-        return forward(*args, **kwargs)
+        else:
+            whole = self._native.setdefault(number, torch.empty_like(self._experts[:, 0]))
+            whole[tokens] = forcing.native.to(whole.device)
 
     def _is_anothers(self, layer: int) -> bool:
         """Whether this call recomputes a forward pass that was not replayed."""
         return layer not in self._bound and not self._loose and in_backward()
-
-    @never_compiled
-    def _before_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if in_backward():
-            return
-        ids = kwargs.get("input_ids", args[0] if args else None)
-        given = ids if ids is not None else kwargs.get("inputs_embeds")
-        if isinstance(given, torch.Tensor) and given.shape[:2] != self._batch.valid.shape:
-            raise InputError(f"the model's input has shape {list(given.shape[:2])}, but {self._described()}")
-        if isinstance(ids, torch.Tensor) and not ids.is_floating_point() and ids is not self._checked_ids:
-            _check_tokens(ids, self._batch)
-        self._checked_ids = None if module is self._decoder else ids
-        self._native.clear()
-        self._loose_now = False
-
-    @never_compiled
-    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
-        if in_backward():
-            return
-        self._check_taken()
-        hidden = next(iter(output.values() if isinstance(output, Mapping) else output))
-        if self._loose_now and isinstance(hidden, torch.Tensor) and hidden.requires_grad:
-            hidden.register_hook(self._check_open)  # type: ignore[no-untyped-call]
 
     def _check_open(self, gradient: torch.Tensor) -> None:
         if not self._open:
@@ -199,47 +273,11 @@ class Replay:
     def _check_taken(self) -> None:
         if not self._native:
             raise InputError("no layer took its routing: the model ran no forward pass inside the replay block")
-        if idle := [site.layer.number for site in self._sites if site.layer.number not in self._native]:
+        if idle := [layer for layer in self._layers if layer not in self._native]:
             raise InputError(f"layer {idle[0]} did not take its routing: its experts never ran")
-        altered, self._altered = self._altered, {}
+        altered, self._altered = self._altered, []
         if altered:
-            flags = torch.stack([flag.to(self._experts.device) for flag in altered.values()]).tolist()
+            flags = torch.stack([flag.to(self._experts.device) for _, flag in altered]).tolist()
             if any(flags):
-                number = list(altered)[flags.index(True)]
+                number, _ = altered[flags.index(True)]
                 raise InputError(f"layer {number} did not take its routing: the ids changed after its router")
-
-    def _described(self) -> str:
-        return f"the batch has routing for {list(self._batch.valid.shape)}"
-
-
-def _check_shape(shape: ModelShape, batch: Batch) -> None:
-    recorded = batch.shape
-    sizes = {(each.num_layers, each.num_experts, each.top_k) for each in (shape, recorded)}
-    if len(sizes) > 1 or not set(shape.moe_layers) <= set(recorded.moe_layers):
-        raise InputError(f"the model has {shape}, but the routing was recorded for {recorded}")
-    if absent := sorted(set(shape.moe_layers) - set(batch.layers)):
-        raise InputError(f"the batch has no routing for the model's layer {absent[0]}: it has {list(batch.layers)}")
-    expected = (*batch.valid.shape, len(batch.layers), shape.top_k)
-    if batch.experts.shape != expected or batch.input_ids.shape != batch.valid.shape:
-        raise InputError(
-            f"the batch's tensors do not fit each other: input_ids {list(batch.input_ids.shape)}, "
-            f"valid {list(batch.valid.shape)}, experts {list(batch.experts.shape)}"
-        )
-
-
-def _check_tokens(ids: torch.Tensor, batch: Batch) -> None:
-    """It waits for the device, unless the ids are the batch's own tensor."""
-    if ids is batch.input_ids:
-        return
-    recorded = batch.input_ids.to(ids.device)
-    differs = (ids != recorded) & (recorded >= 0) & ~batch.padding_mask.to(ids.device)
-    if differs.any():
-        row, column = differs.nonzero()[0].tolist()
-        request = row
-        if batch.cu_seqlens is not None:
-            num_ranks = int(batch.cu_seqlens[-1]) // ids.shape[1]
-            request = int((batch.cu_seqlens[1:] <= column * num_ranks).sum())
-        raise InputError(
-            f"request {batch.request_ids[request]!r}, position {int(batch.position_ids[row, column])}: the model was "
-            f"given token {int(ids[row, column])}, but the routing was recorded for {int(recorded[row, column])}"
-        )

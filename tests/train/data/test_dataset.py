@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from routelake import ConflictError, IncompleteError, InputError, Lake, ModelShape, NotFoundError
-from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.internal import Snapshot
 from routelake.lake.store.files import FolderStore
 from routelake.train import Collator, RoutingDataset, collate
 from tests.train.samples import append, content, ids_of, new_run

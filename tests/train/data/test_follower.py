@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from routelake import InputError
-from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.internal import Snapshot
 from routelake.train import Follower
 from tests.train.samples import append, content, ids_of, new_run
 

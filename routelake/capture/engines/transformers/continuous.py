@@ -10,12 +10,14 @@ import torch
 
 from routelake.capture.engines.transformers.continuous_cache import PagedCache
 from routelake.capture.engines.transformers.continuous_engine import EngineTap, Shared
-from routelake.capture.patches import tapped, wrap, wrapped
 from routelake.capture.recorder import Recorder
 from routelake.capture.request import Counters, Request, describe_requests
 from routelake.errors import InputError, RouteLakeError
 from routelake.lake.write.writer_process import AnyWriter
-from routelake.models.moe import model_shape, moe_layers
+from routelake.models.layers import unwrap
+from routelake.models.moe import layers_to_record
+from routelake.models.patches import wrap, wrapped
+from routelake.models.taps import tapped
 from routelake.validation import whole_number
 
 
@@ -28,13 +30,11 @@ def record_continuous(
     Leaving the block stops those that still run, once their requests are done, and hands everything to the writer.
     `when_full` is the recorder's option.
     """
-    shape = model_shape(model)
-    if shape != writer.run.shape:
-        raise InputError(f"the model has {shape}, but the run has {writer.run.shape}")
+    layers, model = layers_to_record(model, writer.run.shape), unwrap(model)
     if getattr(model, "_cached_continuous_batching_manager", None) is not None:
         raise InputError("the model keeps an earlier manager: call model.destroy_cached_continuous_batching_manager()")
     recording = ContinuousRecording(model, writer, when_full)
-    with tapped(moe_layers(model), recording._route), wrapped(model, "init_continuous_batching", recording._init):
+    with tapped(layers, recording._route), wrapped(model, "init_continuous_batching", recording._init):
         try:
             yield recording
         except BaseException:

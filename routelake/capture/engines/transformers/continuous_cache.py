@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from routelake.capture.patches import wrap
 from routelake.errors import InputError
+from routelake.models.patches import wrap
 
 _FULL = "full_attention"
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from routelake.capture.engines.transformers.continuous_cache import PagedCache, watch_cache
-from routelake.capture.patches import wrap
 from routelake.capture.recorder import Recorder
 from routelake.capture.request import Request
+from routelake.models.patches import wrap
 
 Method = Callable[..., Any]
 

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from routelake.capture.patches import tapped, wrapped
 from routelake.capture.recorder import Recorder
 from routelake.capture.request import Counters, Request, describe_requests
 from routelake.errors import InputError
 from routelake.lake.write.writer_process import AnyWriter
-from routelake.models.moe import model_shape, moe_layers
+from routelake.models.layers import MoeLayer, unwrap
+from routelake.models.moe import layers_to_record
+from routelake.models.patches import wrapped
+from routelake.models.taps import tapped
 
 
 @contextmanager
@@ -25,18 +27,17 @@ def record_generate(model: Any, writer: AnyWriter, *, logprobs: bool = True) -> 
 
     `logprobs` also stores each sampled token's log-probability under the model, before temperature and the like.
     """
-    shape = model_shape(model)
-    device = model.device if model.device.type == "cuda" else "cpu"
-    with Recorder(writer, shape=shape, num_blocks=1, page_size=1, device=device, when_full="wait") as recorder:
-        yield GenerateRecording(model, recorder, logprobs)
+    layers = layers_to_record(model, writer.run.shape)
+    device = unwrap(model).device if unwrap(model).device.type == "cuda" else "cpu"
+    with Recorder(writer, num_blocks=1, page_size=1, device=device, when_full="wait") as recorder:
+        yield GenerateRecording(model, layers, recorder, logprobs)
 
 
 class GenerateRecording:
     """Made by `record_generate`."""
 
-    def __init__(self, model: Any, recorder: Recorder, logprobs: bool) -> None:
-        self._model, self._recorder, self._logprobs = model, recorder, logprobs
-        self._layers = moe_layers(model)
+    def __init__(self, model: Any, layers: list[MoeLayer], recorder: Recorder, logprobs: bool) -> None:
+        self._model, self._layers, self._recorder, self._logprobs = model, layers, recorder, logprobs
 
     @property
     def counters(self) -> Counters:
@@ -56,7 +57,7 @@ class GenerateRecording:
 
         `request_ids` has one entry per returned sequence. `groups` and `labels` have one per prompt.
         """
-        model, recorder = self._model, self._recorder
+        model, recorder = unwrap(self._model), self._recorder
         if recorder._launcher is None:
             raise InputError("this recording is closed: call generate inside the `with record_generate(...)` block")
         config = model._prepare_generation_config(kwargs.get("generation_config"), **_options(kwargs))[0]
@@ -72,7 +73,7 @@ class GenerateRecording:
             stack.enter_context(wrapped(model, "_prefill", call.prefill))
             stack.enter_context(wrapped(model, "prepare_inputs_for_generation", call.before_forward))
             stack.enter_context(wrapped(model, "_update_model_kwargs_for_generation", call.after_forward))
-            output = model.generate(*args, **kwargs)
+            output = getattr(self._model, "generate", model.generate)(*args, **kwargs)  # PEFT has its own, DDP none
         recorder.finish(call.finished(requests, output if isinstance(output, torch.Tensor) else output.sequences))
         return output
 
