@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
@@ -17,11 +18,13 @@ _MAX_SPLIT = 4  # a character has at most this many bytes, and so this many toke
 class Vocabulary:
     def __init__(self, path: Path) -> None:
         try:
-            self._tokenizer = Tokenizer.from_file(str(path))
+            described: Any = Tokenizer.from_file(str(path))
+            # From tokenizers 1.0 on, only a compiled tokenizer encodes and decodes.
+            self._tokenizer = described.compile() if hasattr(described, "compile") else described
+            # Some decoders drop the first token's leading space, so each token is decoded after another.
+            self._lead = self._tokenizer.encode("a", add_special_tokens=False).ids
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"{path} is not a tokenizer: {error}") from error
-        # Some decoders drop the first token's leading space, so each token is decoded after another.
-        self._lead = self._tokenizer.encode("a", add_special_tokens=False).ids
         self._lead_size = len(self._tokenizer.decode(self._lead, skip_special_tokens=False))
 
     def apart(self, token_ids: Sequence[int | None]) -> list[str | None]:
@@ -43,7 +46,7 @@ class Vocabulary:
 
     def _decode(self, token_ids: Sequence[int | None]) -> str:
         known = [token_id for token_id in token_ids if token_id is not None]
-        return self._tokenizer.decode(self._lead + known, skip_special_tokens=False)[self._lead_size :]
+        return str(self._tokenizer.decode(self._lead + known, skip_special_tokens=False))[self._lead_size :]
 
 
 def load(name: str) -> Vocabulary:
