@@ -3,7 +3,7 @@
 import pyarrow.compute as pc
 
 from routelake.cluster.tasks import cut
-from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.internal import Snapshot
 
 PART_BYTES = 128 << 20  # of expert ids
 

@@ -8,8 +8,7 @@ import pyarrow as pa
 from routelake.cluster.parts import split_requests
 from routelake.cluster.tasks import on_ray
 from routelake.errors import InputError
-from routelake.lake.catalog.snapshot import Snapshot
-from routelake.lake.internal import snapshot_of, store_of
+from routelake.lake.internal import Snapshot, snapshot_of, store_of
 from routelake.lake.run import Run
 from routelake.query.connection import connect_snapshots
 from routelake.query.scans import Scan, coactivation_scan, comparison_scan

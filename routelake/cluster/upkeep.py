@@ -1,10 +1,8 @@
 """Compaction and verification, with a task for each token file. The catalog and the rollups stay with the caller."""
 
 from routelake.cluster.tasks import on_ray
-from routelake.lake.internal import compact_with, verify_with
+from routelake.lake.internal import CompactReport, VerifyReport, compact_with, verify_with
 from routelake.lake.run import Run
-from routelake.lake.upkeep.compact import CompactReport
-from routelake.lake.upkeep.verify import VerifyReport
 
 
 def compact(run: Run, *, keep_steps: int | None = None, dry_run: bool = False) -> CompactReport:

@@ -37,6 +37,7 @@ _STATIC = Path(__file__).parent / "static"
 _PLOTLY = str(files("plotly").joinpath("package_data", "plotly.min.js"))
 _MAX_QUERY_BYTES = 1 << 20
 _WATCH_SECONDS = 0.1
+_ANY_AGE = float("inf")
 
 
 @dataclass(frozen=True)
@@ -80,12 +81,18 @@ class _Api:
 
     def lake(self, request: Request) -> Response:
         """What a page polls."""
-        runs = [_describe(each) for each in self._live.look().values()]
-        return JSONResponse({"name": _without_password(self._live.url), "now": time.time(), "runs": runs})
+        runs = self._live.look()
+        return _json(
+            {
+                "name": _without_password(self._live.url),
+                "now": time.time(),
+                "runs": [_describe(each) for each in runs.found.values()],
+                "unreadable": {name: str(error) for name, error in runs.unreadable.items()},
+            }
+        )
 
     def metrics(self, request: Request) -> Response:
-        self._live.look()
-        return Response(Gauges(self._charts).render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(Gauges(self._charts, self._live.look().found).render(), media_type=CONTENT_TYPE_LATEST)
 
     async def chart(self, request: Request) -> Response:
         name, arguments, canceller = request.path_params["name"], dict(request.query_params), Canceller()
@@ -94,7 +101,11 @@ class _Api:
 
         def respond() -> Response:
             answer = self._with_text(self._charts.answer(query, canceller), query)
-            return _csv(answer, name) if as_csv else _json(vars(answer) | {"query": query.shown})
+            if as_csv:
+                return _csv(answer, name)
+            everywhere = self._live.look(_ANY_AGE).unreadable  # each page names these at its top
+            unreadable = {run: cause for run, cause in answer.unreadable.items() if run not in everywhere}
+            return _json(vars(answer) | {"query": query.shown, "unreadable": unreadable})
 
         return await _while_connected(request, respond, canceller.cancel)
 
@@ -117,7 +128,7 @@ class _Api:
         """Add a column with each token's text."""
         if "token_id" not in answer.columns:
             return answer
-        run = self._live.look(float("inf")).get(query.runs[0])
+        run = self._live.look(_ANY_AGE).found.get(query.runs[0])
         words = (run and of_model(run.run.model)) or self._options.vocabulary
         ids = [row[answer.columns.index("token_id")] for row in answer.rows]
         if words is None:

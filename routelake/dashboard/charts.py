@@ -1,18 +1,21 @@
 """Answering the charts' queries, and remembering the answers until their runs change."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import duckdb
+from cachetools import LRUCache, cached
 from duckdb import DuckDBPyConnection
 
 from routelake.dashboard.live import LiveLake, LiveRun
 from routelake.dashboard.queries import Query
 from routelake.errors import InputError, NotFoundError
+from routelake.lake.internal import RUN_FAULTS
 from routelake.query import results
+from routelake.query.unreadable import OutdatedError
 
 # An open page looks for commits more often than this, so a chart seldom waits for the store.
 _MAX_AGE = 10.0
@@ -23,6 +26,7 @@ _CACHED_ROWS = 500_000
 class Answer:
     columns: list[str]
     rows: list[tuple[Any, ...]]
+    unreadable: Mapping[str, str] = field(default_factory=dict)  # the runs that it leaves out, and why
 
 
 class Canceller:
@@ -39,45 +43,46 @@ class Canceller:
             with suppress(duckdb.Error):
                 cursor.interrupt()
 
-    @contextmanager
-    def watching(self, cursor: DuckDBPyConnection) -> Iterator[DuckDBPyConnection]:
-        with cursor:
-            if self._cancelled:
-                raise InputError("the query was cancelled")
-            self._cursor = cursor
-            yield cursor
+    def watch(self, cursor: DuckDBPyConnection) -> None:
+        if self._cancelled:
+            raise InputError("the query was cancelled")
+        self._cursor = cursor
 
 
 class Charts:
     def __init__(self, live: LiveLake) -> None:
         self._live = live
-        self._answers: dict[tuple[object, ...], Answer] = {}
-        self._lock = threading.Lock()
+        self._remembered = cached(
+            LRUCache(_CACHED_ROWS, lambda answer: len(answer.rows) + 100),
+            key=lambda query, runs, canceller: (query, *(each.version for each in runs)),
+            lock=threading.Lock(),
+        )(self._ask)
 
     def answer(self, query: Query, canceller: Canceller | None = None) -> Answer:
-        """A query that names no run is asked of each run in turn, so that finished runs answer from memory."""
-        runs, canceller = self._live.look(_MAX_AGE), canceller or Canceller()
-        for name in query.runs:
-            if name not in runs and name not in (runs := self._live.look()):
-                raise NotFoundError(f"there is no run {name!r} in this lake")
-        groups = [[runs[name] for name in query.runs]] if query.runs else [[each] for each in runs.values()] or [[]]
-        parts = [self._ask(query, group, canceller) for group in groups]
-        return Answer(parts[0].columns, [row for part in parts for row in part.rows])
+        """A query that names no run is asked of each in turn: finished runs answer from memory, and bad ones not."""
+        canceller = canceller or Canceller()
+        if query.runs:
+            return self._of_runs(query, query.runs, canceller)
+        runs = self._live.look(_MAX_AGE)
+        parts, unreadable = [], {name: str(error) for name, error in runs.unreadable.items()}
+        for name in runs.found:
+            try:
+                parts.append(self._of_runs(query, [name], canceller))
+            except NotFoundError:  # deleted since the last look
+                continue
+            except RUN_FAULTS as error:
+                unreadable[name] = str(error).removeprefix(f"run {name!r} cannot be read: ")
+        parts = parts or [self._remembered(query, [], canceller)]
+        return Answer(parts[0].columns, [row for part in parts for row in part.rows], unreadable)
+
+    def _of_runs(self, query: Query, names: Sequence[str], canceller: Canceller) -> Answer:
+        try:
+            return self._remembered(query, [self._live.find(name, _MAX_AGE) for name in names], canceller)
+        except OutdatedError:  # compaction and gc have overtaken the last look
+            return self._remembered(query, [self._live.find(name, 0) for name in names], canceller)
 
     def _ask(self, query: Query, runs: Sequence[LiveRun], canceller: Canceller) -> Answer:
-        key = (query, *(each.version for each in runs))
-        with self._lock:
-            answer = self._answers.pop(key, None)
-        if answer is None:
-            try:
-                with canceller.watching(self._live.cursor(runs)) as cursor:
-                    cursor.execute(query.sql, dict(query.values))
-                    answer = Answer(results.columns_of(cursor), cursor.fetchall())
-            except duckdb.Error as error:
-                raise InputError(results.cause(error)) from error
-        with self._lock:
-            self._answers[key] = answer
-            size = sum(len(each.rows) + 100 for each in self._answers.values())
-            while size > _CACHED_ROWS:
-                size -= len(self._answers.pop(next(iter(self._answers))).rows) + 100
-        return answer
+        with self._live.cursor(runs) as cursor:
+            canceller.watch(cursor)
+            cursor.execute(query.sql, dict(query.values))
+            return Answer(results.columns_of(cursor), cursor.fetchall())

@@ -4,19 +4,22 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 
+import duckdb
+from cachetools import LRUCache, cached
 from duckdb import DuckDBPyConnection
 
-from routelake.errors import NotFoundError
-from routelake.lake.internal import manifest_of, snapshot_of
+from routelake.errors import InputError, NotFoundError
+from routelake.lake.internal import ByRun, manifest_of, read_runs, snapshot_of
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
-from routelake.lake.threads import parallel_map
+from routelake.query import results
 from routelake.query.connection import connect_tables
-from routelake.query.tables import RollupCache, RunTables
+from routelake.query.file_cache import FileCache
+from routelake.query.tables import RunTables
 
 _FRESH_SECONDS = 1.0  # however many pages are open, the store is asked no more often
 _CACHED_CONNECTIONS = 16
@@ -35,39 +38,53 @@ class LiveLake:
     def __init__(self, lake: Lake) -> None:
         self.url = lake.url
         self._lake = lake
-        self._runs: Mapping[str, LiveRun] | None = None
+        self._runs: ByRun[LiveRun] = ByRun({}, {})
         self._looked = -float("inf")
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._nonce = os.urandom(4).hex()
-        self._rollups = RollupCache()
-        self._connect = lru_cache(_CACHED_CONNECTIONS)(connect_tables)
+        self._files = FileCache()
+        self._connections = LRUCache[tuple[RunTables, ...], DuckDBPyConnection](_CACHED_CONNECTIONS)
+        self._cache_lock = threading.Lock()
+        self._connect = cached(self._connections, lambda tables: tables, self._cache_lock)(connect_tables)
 
-    def look(self, max_age: float = _FRESH_SECONDS) -> Mapping[str, LiveRun]:
-        """The runs by name, as they were at most `max_age` seconds ago."""
-        runs = self._runs
-        if runs is not None and time.monotonic() - self._looked < max_age:
-            return runs
-        with self._lock:
-            if self._runs is None or time.monotonic() - self._looked >= max_age:
-                followed = parallel_map(self._follow, self._lake.runs())
-                self._runs = {each.run.name: each for each in followed if each}
-                self._looked = time.monotonic()
-            return self._runs
+    def look(self, max_age: float = _FRESH_SECONDS) -> ByRun[LiveRun]:
+        """The runs as they were at most `max_age` seconds ago. An unreadable one is tried again at each look."""
+        if time.monotonic() - self._looked >= max_age:
+            with self._lock:
+                if time.monotonic() - self._looked >= max_age:
+                    self._runs = read_runs(self._lake, self._follow)
+                    self._looked = time.monotonic()
+        return self._runs
 
-    def cursor(self, runs: Iterable[LiveRun]) -> DuckDBPyConnection:
+    def find(self, name: str, max_age: float) -> LiveRun:
+        if name not in (runs := self.look(max_age)).found and name not in (runs := self.look()).found:
+            error = runs.unreadable.get(name)
+            if error is None:
+                raise NotFoundError(f"there is no run {name!r} in this lake")
+            raise type(error)(f"run {name!r} cannot be read: {error}")
+        return runs.found[name]
+
+    @contextmanager
+    def cursor(self, runs: Iterable[LiveRun]) -> Iterator[DuckDBPyConnection]:
         """For one thread. It shows these runs alone, so a commit to another run costs it nothing."""
-        return self._connect(tuple(dict.fromkeys(each.tables for each in runs))).cursor()
+        tables = tuple(dict.fromkeys(each.tables for each in runs))
+        try:
+            with self._connect(tables).cursor() as cursor:
+                yield cursor
+        except duckdb.Error as error:
+            ours = results.as_ours(error)
+            if not isinstance(ours, InputError):  # a connection gives a run up for good, and it may yet be mended
+                with self._cache_lock:
+                    self._connections.pop(tables, None)
+            raise ours from error
 
-    def _follow(self, run: Run) -> LiveRun | None:
-        known = (self._runs or {}).get(run.name)
+    def _follow(self, run: Run) -> LiveRun:
+        known = self._runs.found.get(run.name)
         if known and manifest_of(known.run) == manifest_of(run):
             run = known.run
-        try:
-            snapshot = snapshot_of(run)
-        except NotFoundError:  # deleted since it was listed
-            return None
+        snapshot = snapshot_of(run)
         if known and known.tables.snapshot.state is snapshot.state:
             return known
         number = next(self._numbers)
-        return LiveRun(run, RunTables(snapshot, number, self._rollups), f"{self._nonce}-{number}")
+        return LiveRun(run, RunTables(snapshot, number, self._files), f"{self._nonce}-{number}")

@@ -1,6 +1,6 @@
 """Prometheus gauges."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -38,15 +38,23 @@ _GAUGES = {
 
 
 class Gauges(Collector):
-    def __init__(self, charts: Charts) -> None:
+    def __init__(self, charts: Charts, runs: Iterable[str]) -> None:
         self._charts = charts
+        self._runs = runs
 
     def render(self) -> bytes:
         return generate_latest(self)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
+        answers = {query: self._charts.answer(queries.build(query, {})) for query in _GAUGES}
+        unreadable = {run for answer in answers.values() for run in answer.unreadable}
+        meaning = "1 if the run is damaged or of a newer format, so that some or all of its gauges are absent."
+        family = GaugeMetricFamily("routelake_run_unreadable", meaning, labels=["run"])
+        for run in sorted({*self._runs, *unreadable}):
+            family.add_metric([run], run in unreadable)
+        yield family
         for query, (labels, gauges) in _GAUGES.items():
-            answer = self._charts.answer(queries.build(query, {}))
+            answer = answers[query]
             rows = [dict(zip(answer.columns, row, strict=True)) for row in answer.rows]
             for column, name, meaning in gauges:
                 family = GaugeMetricFamily(f"routelake_{name}", meaning, labels=labels)

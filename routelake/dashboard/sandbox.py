@@ -54,6 +54,7 @@ class Result:
     columns: list[str]
     rows: list[tuple[Any, ...]]
     truncated: bool
+    warnings: list[str]  # of the runs that were left out
 
 
 class Sandbox:
@@ -138,7 +139,9 @@ def _serve(pipe: Connection, url: str, limits: Limits) -> None:
 
 def _execute(live: LiveLake, query: str, limits: Limits) -> Result:
     settings = _SETTINGS | {"memory_limit": f"{limits.memory_bytes * 3 // 4}B"}
-    with connect_tables([each.tables for each in live.look(0).values()], settings) as connection:
+    runs, warnings = live.look(0), list[str]()
+    tables = [each.tables for each in runs.found.values()]
+    with connect_tables(tables, settings, runs.unreadable, warnings.append) as connection:
         connection.execute(_LOCK_DOWN)
         statements = connection.extract_statements(query)
         if len(statements) != 1:
@@ -150,9 +153,9 @@ def _execute(live: LiveLake, query: str, limits: Limits) -> Result:
         for row in results.rows_of(connection):
             size += len(results.to_json(row))
             if len(rows) == limits.rows or size > limits.result_bytes:
-                return Result(columns, rows, truncated=True)
+                return Result(columns, rows, truncated=True, warnings=warnings)
             rows.append(row)
-        return Result(columns, rows, truncated=False)
+        return Result(columns, rows, truncated=False, warnings=warnings)
 
 
 def _reads_only(statement: duckdb.Statement) -> bool:

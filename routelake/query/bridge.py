@@ -4,6 +4,7 @@ DuckDB sees only the snapshot's live files, under names that we make. So no text
 query, no extension has to be downloaded, and S3 is configured in one place.
 """
 
+import itertools
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,12 +13,9 @@ from typing import Any
 
 import fsspec
 
-from routelake.errors import FormatError
-from routelake.lake.format.token_file import TokenFile
-from routelake.lake.store import Store
-
 PROTOCOL = "routelake"
 _NEVER_MODIFIED = datetime(2000, 1, 1, tzinfo=UTC)
+_FOOTER_GUESS = 256 << 10  # at most
 
 
 @dataclass(frozen=True)
@@ -33,14 +31,19 @@ def in_memory(data: bytes) -> Source:
     return Source(len(data), lambda start, stop: data[start:stop])
 
 
-def in_store(store: Store, file: TokenFile) -> Source:
-    def read(start: int, stop: int) -> bytes:
-        data = store.get(file.file, (start, stop))
-        if len(data) != stop - start:
-            raise FormatError(f"{store.locate(file.file)} is damaged: it is cut short")
-        return data
+def footer_apart(body: Source, footer: Callable[[], bytes], footer_size: int) -> Source:
+    """A Parquet file of which `body` is read only for its values.
 
-    return Source(file.file_size, read)
+    DuckDB finds a footer by reading a guess at its length. Zeros before it, which no reader looks at, take the excess.
+    """
+    footer_start = body.size + _FOOTER_GUESS
+
+    def read(start: int, stop: int) -> bytes:
+        values = body.read(start, min(stop, body.size)) if start < body.size else b""
+        end = footer()[max(start - footer_start, 0) : stop - footer_start] if stop > footer_start else b""
+        return values.ljust(stop - start - len(end), b"\0") + end
+
+    return Source(footer_start + footer_size, read)
 
 
 def run_partition(run: str) -> str:
@@ -72,7 +75,7 @@ class _Handle:
 
 
 class Bridge(fsspec.AbstractFileSystem):  # type: ignore[misc]
-    """Folders of Parquet files. `routelake://FOLDER/*` lists one, which is worked out when a query first asks."""
+    """Folders of Parquet files. `routelake://FOLDER/*` lists one, whenever a query that needs it is planned."""
 
     protocol = PROTOCOL
     cachable = False
@@ -80,13 +83,15 @@ class Bridge(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def __init__(self, folders: Mapping[str, Callable[[], Listing]], kept: object) -> None:
         """Each listing begins with an empty file. DuckDB takes the columns from it, so planning fetches nothing.
 
+        DuckDB remembers a path's footer, so a folder that gives another listing gets other paths.
         The database owns its file system, so `kept` lives as long as it does.
         """
         super().__init__()
         self._kept = kept
         self._folders = {f"{PROTOCOL}://{folder}/*": listing for folder, listing in folders.items()}
-        self._listed: dict[str, list[str]] = {}
+        self._listed: dict[str, tuple[Listing, list[str]]] = {}
         self._files: dict[str, Callable[[], Source]] = {}
+        self._numbers = itertools.count()
 
     def _find(self, path: str) -> Source:
         if path not in self._files:
@@ -94,11 +99,16 @@ class Bridge(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return self._files[path]()
 
     def glob(self, path: str, *args: Any, **kwargs: Any) -> list[str]:
-        if path in self._folders and path not in self._listed:
-            files = {f"{path[:-1]}{partition}/data.parquet": file for partition, file in self._folders[path]().items()}
+        if path not in self._folders:
+            return [path] if path in self._files else []
+        listing = self._folders[path]()
+        known, paths = self._listed.get(path, (None, []))
+        if listing is not known:
+            number = next(self._numbers)
+            files = {f"{path[:-1]}{partition}/{number}.parquet": file for partition, file in listing.items()}
             self._files.update(files)
-            self._listed[path] = list(files)
-        return self._listed.get(path, [path] if path in self._files else [])
+            self._listed[path] = listing, (paths := list(files))
+        return paths
 
     def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
         return {"name": path, "type": "file", "size": self._find(path).size}

@@ -1,33 +1,30 @@
 """`connect`: a DuckDB connection with the views and macros over one snapshot of a lake."""
 
+import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from importlib.resources import files
 from string import Template
 from typing import TYPE_CHECKING, Any
 
-from routelake.lake.catalog.commit_log import CatalogState
-from routelake.lake.catalog.snapshot import Snapshot
-from routelake.lake.format import packing, parquet, rollup, token_file
-from routelake.lake.format.manifest import Manifest
-from routelake.lake.internal import snapshot_of
+from routelake.errors import RouteLakeError
+from routelake.lake.format import packing
+from routelake.lake.internal import ByRun, Snapshot, read_runs, snapshot_of
 from routelake.lake.lake import Lake
-from routelake.lake.read.ranged_fetch import Fetcher
 from routelake.lake.shape import ModelShape
-from routelake.lake.store import open_store
 from routelake.lake.store.files import FolderStore
-from routelake.lake.threads import parallel_map
-from routelake.query.bridge import Bridge, Listing, Source, in_memory, run_partition
+from routelake.query.bridge import Bridge
+from routelake.query.file_cache import FileCache
+from routelake.query.folders import Folders
 from routelake.query.functions import Functions
-from routelake.query.tables import CATALOG_TABLES, RollupCache, RunTables, runs_table
+from routelake.query.tables import CATALOG_TABLES, RunTables, runs_table
+from routelake.query.unreadable import UnreadableRuns
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection, Statement
 
-# Gives an empty lake's views their columns.
-_NO_RUN = Manifest("none", ModelShape(1, 1, 1))
-_NO_FILE = "file_id=-1"
+logger = logging.getLogger("routelake")
 
 _SETTINGS = {
     "autoinstall_known_extensions": False,
@@ -41,67 +38,52 @@ _SCAN_FILTERS = ("layer", *_LOAD_FILTERS)
 
 
 def connect(lake: str | os.PathLike[str] | Lake) -> "DuckDBPyConnection":
-    """A new in-memory DuckDB connection whose views show the lake as it is now. Connect again to see later commits."""
-    lake = lake if isinstance(lake, Lake) else Lake(lake)
-    return connect_snapshots(parallel_map(snapshot_of, lake.runs()))
+    """A new in-memory DuckDB connection whose views show the lake as it is now. Connect again to see later commits.
+
+    A run that cannot be read is left out, with a warning in the log, and a query that asks for it by name fails.
+    """
+    return connect_runs(read_runs(lake if isinstance(lake, Lake) else Lake(lake), snapshot_of), logger.warning)
+
+
+def connect_runs(runs: ByRun[Snapshot], warn: Callable[[str], None]) -> "DuckDBPyConnection":
+    """Internal. `warn` hears of each run that is left out, now or during a later query."""
+    return connect_tables(_tables(runs.found.values()), unreadable=runs.unreadable, warn=warn)
 
 
 def connect_snapshots(snapshots: Sequence[Snapshot], settings: Mapping[str, Any] = {}) -> "DuckDBPyConnection":
     """Internal. A connection that shows these runs alone."""
-    rollups = RollupCache()
-    return connect_tables([RunTables(snapshot, number, rollups) for number, snapshot in enumerate(snapshots)], settings)
+    return connect_tables(_tables(snapshots), settings)
 
 
-def connect_tables(runs: Sequence[RunTables], settings: Mapping[str, Any] = {}) -> "DuckDBPyConnection":
+def _tables(snapshots: Iterable[Snapshot]) -> list[RunTables]:
+    cache = FileCache()
+    return [RunTables(snapshot, number, cache) for number, snapshot in enumerate(snapshots)]
+
+
+def connect_tables(
+    runs: Sequence[RunTables],
+    settings: Mapping[str, Any] = {},
+    unreadable: Mapping[str, RouteLakeError] = {},
+    warn: Callable[[str], None] = logger.warning,
+) -> "DuckDBPyConnection":
     """Internal. Connections that share a run's tables share what has been read and worked out for them."""
     import duckdb
 
-    shapes = dict.fromkeys(run.snapshot.manifest.shape for run in runs) or [_NO_RUN.shape]
-    token_folders = {f"tokens_{number}": shape for number, shape in enumerate(shapes)}
-    folders: dict[str, Callable[[], Listing]] = {name: partial(_list_catalog, runs, name) for name in CATALOG_TABLES}
-    folders |= {folder: partial(_list_tokens, runs, shape) for folder, shape in token_folders.items()}
-    folders["expert_load"] = partial(_list_rollups, runs)
-
-    # Reads go through Python. With no network to wait for, more threads only fight for the GIL.
+    left_out = UnreadableRuns([run.name for run in runs], unreadable, warn)
+    folders = Folders(runs, left_out)
+    # Reads go through Python. With no network to wait for, more threads only fight for the GIL, and to check the
+    # columns between two that are wanted costs more than a second read.
     local = all(isinstance(run.snapshot.store, FolderStore) for run in runs)
     connection = duckdb.connect(config=_SETTINGS | ({"async_threads": 2} if local else {}) | dict(settings))
-    connection.register_filesystem(Bridge(folders, kept=Functions(runs).register(connection)))
+    connection.register_filesystem(Bridge(folders.by_name(), kept=Functions(runs, left_out).register(connection)))
     connection.execute("SET GLOBAL parquet_metadata_cache = true")  # `routing` opens a file once for each layer
+    if local:
+        connection.execute("SET GLOBAL parquet_prefetch_column_gap = 0")
     connection.execute("CREATE SCHEMA internal")
     connection.from_arrow(runs_table([run.snapshot for run in runs])).create("internal.runs")
-    for statement in _statements(tuple(token_folders.items())):
+    for statement in _statements(tuple(folders.token_shapes.items())):
         connection.execute(statement)
     return connection
-
-
-def _list_catalog(runs: Sequence[RunTables], name: str) -> Listing:
-    listing = {run_partition(run.snapshot.manifest.name): partial(run.catalog_file, name) for run in runs}
-    return {"run=none": partial(_no_run().catalog_file, name), **listing}
-
-
-def _list_tokens(runs: Sequence[RunTables], shape: ModelShape) -> Listing:
-    listings = [run.list_tokens() for run in runs if run.snapshot.manifest.shape == shape]
-    return {_NO_FILE: partial(_no_tokens, shape)} | {name: file for each in listings for name, file in each.items()}
-
-
-def _list_rollups(runs: Sequence[RunTables]) -> Listing:
-    return {_NO_FILE: _no_rollup} | {name: file for run in runs for name, file in run.list_rollups().items()}
-
-
-@cache
-def _no_run() -> RunTables:
-    store = open_store("memory://none")
-    return RunTables(Snapshot(store, _NO_RUN, Fetcher(store), CatalogState()), 0, RollupCache())
-
-
-@cache
-def _no_tokens(shape: ModelShape) -> Source:
-    return in_memory(bytes(token_file.encode([], shape)[0]))
-
-
-@cache
-def _no_rollup() -> Source:
-    return in_memory(parquet.encode(rollup.SCHEMA, []))
 
 
 @lru_cache(8)

@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from routelake.errors import InputError, NotFoundError, RouteLakeError
-from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.internal import Snapshot
 from routelake.lake.shape import ModelShape
 from routelake.query.tables import RunTables
+from routelake.query.unreadable import UnreadableRuns
 from routelake.validation import whole_number
 
 if TYPE_CHECKING:
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
 
 
 class Functions:
-    def __init__(self, runs: Sequence[RunTables]) -> None:
-        self._runs = {run.snapshot.manifest.name: run for run in runs}
+    def __init__(self, runs: Sequence[RunTables], left_out: UnreadableRuns) -> None:
+        self._runs = {run.name: run for run in runs}
+        self._left_out = left_out
 
     def register(self, connection: "DuckDBPyConnection") -> object:
         """Keep the result while the database lives. A cursor outlives its connection, but holds no function."""
@@ -37,11 +39,15 @@ class Functions:
         asked = defaultdict(list)
         for run, request_id in pairs:
             asked[run].append(request_id)
-        conflicts = {run: self._runs[run].snapshot.conflicts(ids) for run, ids in asked.items()}
+        conflicts = {}
+        for run, ids in asked.items():
+            with self._left_out.reading_files(snapshot := self._runs[run].snapshot):
+                conflicts[run] = snapshot.conflicts(ids)
         return pa.array([request_id in conflicts[run] for run, request_id in pairs], pa.bool_())
 
     def _any_span(self, flag: str) -> bool:
-        return any(pc.any(run.spans[flag]).as_py() for run in self._runs.values())
+        tables = (self._left_out.from_catalog(run, lambda run: run.spans) for run in self._runs.values())
+        return any(spans is not None and pc.any(spans[flag]).as_py() for spans in tables)
 
     def _check(self, arguments: str) -> str:
         """JSON in and out. The answer names a problem, or says whether the run's rollups have all the labels."""
@@ -58,6 +64,8 @@ class Functions:
         return json.dumps({"rolled_up": set(given.get("labels") or ()) <= set(snapshot.manifest.rollup_labels)})
 
     def _snapshot(self, run: object) -> Snapshot:
+        if isinstance(run, str):
+            self._left_out.refuse(run)
         if not isinstance(run, str) or run not in self._runs:
             raise NotFoundError(f"there is no run {run!r} in this lake")
         return self._runs[run].snapshot

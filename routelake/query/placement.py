@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from routelake.errors import NotFoundError
-from routelake.lake.catalog.snapshot import Snapshot
+from routelake.lake.internal import Snapshot
+from routelake.query import results
 from routelake.query.connection import connect_snapshots
 
 
@@ -40,7 +41,7 @@ def computed_load(snapshot: Snapshot, wanted: LoadFilter) -> NDArray[np.int64]:
         snapshot.require(wanted.request_ids, snapshot.lookup(wanted.request_ids)[1]["request_id"].to_pylist())
     queries = files(__package__).joinpath("sql", "placement.sql").read_text("utf-8")
     load = np.zeros((shape.num_layers, shape.num_experts), np.int64)
-    with connect_snapshots([snapshot]) as connection:
+    with results.our_errors(), connect_snapshots([snapshot]) as connection:
         from_rollups, from_tokens = connection.extract_statements(queries)
         query = from_tokens if wanted.request_ids or wanted.prefix else from_rollups
         for layer, expert, tokens in connection.execute(

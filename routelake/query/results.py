@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date
 from decimal import Decimal
 from typing import IO, TYPE_CHECKING, Any
@@ -12,8 +13,9 @@ from typing import IO, TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from routelake.errors import InputError
-from routelake.query.bridge import PROTOCOL
+from routelake.errors import FormatError, InputError, NotFoundError, RouteLakeError, StorageError
+from routelake.lake.store import MissingObjectError
+from routelake.query.unreadable import OutdatedError
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection, DuckDBPyRelation
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 # What DuckDB puts before a message of ours: the frames of an error in the bridge, or the kind of a macro's error.
 _PREAMBLE = re.compile(r"Traceback \(most recent call last\):\n(?:  .*\n)*[\w.]+: |^Invalid Input Error: ")
+_KINDS = {kind.__name__: kind for kind in (FormatError, MissingObjectError, NotFoundError, OutdatedError, StorageError)}
+_KIND = re.compile(rf"(?:^|: |\.)({'|'.join(_KINDS)}): (.*)", re.MULTILINE)
 
 
 def write_csv(columns: Sequence[str], rows: Iterable[Sequence[object]], file: IO[str]) -> None:
@@ -57,7 +61,7 @@ def _fetched(batches: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
     try:
         yield from batches
     except (OSError, pa.ArrowException) as error:  # how Arrow passes on DuckDB's errors
-        raise InputError(cause(error)) from error
+        raise as_ours(error) from error
 
 
 def columns_of(executed: "DuckDBPyConnection") -> list[str]:
@@ -98,7 +102,19 @@ def message(error: Exception) -> str:
     return _PREAMBLE.sub("", str(error).split("\n\nAt:")[0])
 
 
-def cause(error: Exception) -> str:
-    """One line. DuckDB knows a lake's files only by the bridge's names, which would lead a user nowhere."""
-    line = " ".join(message(error).split("\n\n")[0].split())
-    return f"{line}; routelake verify names the files that are damaged" if f"{PROTOCOL}://" in line else line
+@contextmanager
+def our_errors() -> Iterator[None]:
+    import duckdb
+
+    try:
+        yield
+    except duckdb.Error as error:
+        raise as_ours(error) from error
+
+
+def as_ours(error: Exception) -> RouteLakeError:
+    """An error of DuckDB's in one line: as the lake raised it, or else as a mistake in the query."""
+    first = str(error).split("\n\n")[0]
+    if found := _KIND.search(first):
+        return _KINDS[found[1]](found[2])
+    return InputError(" ".join(_PREAMBLE.sub("", first).split()))

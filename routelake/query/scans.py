@@ -25,15 +25,11 @@ class Scan:
             raise InputError(f"there is no filter {unknown[0]!r}; there are {', '.join(_SCAN_FILTERS)}")
 
     def count(self, connection: "DuckDBPyConnection") -> pa.Table:
-        import duckdb
-
         filters = {name: value for name, value in self.filters.items() if value is not None}
         marks = ["?"] * len(self.arguments) + [f"{name} := ?" for name in filters]
         query = f"FROM internal.{self.macro}_counts({', '.join(marks)})"
-        try:
+        with results.our_errors():
             return connection.sql(query, params=[*self.arguments, *filters.values()]).to_arrow_table()
-        except duckdb.Error as error:
-            raise InputError(results.cause(error)) from error
 
     def finish(self, connection: "DuckDBPyConnection", counts: pa.Table) -> pa.Table:
         connection.register("counts", counts)

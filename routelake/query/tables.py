@@ -1,59 +1,43 @@
 """One run's catalog, rollups and token files as the views read them. Nothing is worked out until a query needs it."""
 
 import json
-import threading
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from routelake.lake.catalog.merge import column
-from routelake.lake.catalog.snapshot import Snapshot
-from routelake.lake.read.live_rollups import LiveRollups
-from routelake.lake.read.ranged_fetch import files_of
-from routelake.query.bridge import Listing, Source, in_memory, in_store
+from routelake.lake.internal import LiveRollups, Snapshot, column, files_of
+from routelake.lake.threads import cached_property
+from routelake.query import token_files
+from routelake.query.bridge import Listing, Source, in_memory
+from routelake.query.file_cache import FileCache
 
-CATALOG_TABLES = ("requests", "segments", "spans", "gaps", "rollups")
+CATALOG_TABLES = ("totals", "requests", "segments", "spans", "gaps", "rollups")
 _FILES_PER_RUN = 2**32
-_CACHED_BYTES = 512 << 20
-
-
-class RollupCache:
-    """Rollup files as they were fetched and corrected. Beyond `_CACHED_BYTES` the oldest go."""
-
-    def __init__(self) -> None:
-        self._files: dict[Hashable, Source] = {}
-        self._nbytes = 0
-        self._lock = threading.Lock()
-
-    def get(self, rollups: LiveRollups, key: str, corrections: Hashable) -> Source:
-        if source := self._files.get((key, corrections)):
-            return source
-        source = in_memory(rollups.read(key))
-        with self._lock:
-            if self._files.setdefault((key, corrections), source) is source:
-                self._nbytes += source.size
-            while self._nbytes > _CACHED_BYTES and len(self._files) > 1:
-                self._nbytes -= self._files.pop(next(iter(self._files))).size
-        return source
 
 
 class RunTables:
     """`number` sets this run's file ids apart from those of the connection's other runs."""
 
-    def __init__(self, snapshot: Snapshot, number: int, rollup_cache: RollupCache) -> None:
+    def __init__(self, snapshot: Snapshot, number: int, file_cache: FileCache) -> None:
         self.snapshot = snapshot
-        self._rollup_cache = rollup_cache
+        self.name = snapshot.manifest.name
+        self._cache = file_cache
         self._first_file = number * _FILES_PER_RUN
-        self.catalog_file: Callable[[str], Source] = cache(self._encode)
+        self.catalog_file: Callable[[str], Source] = cache(lambda name: in_memory(encode(getattr(self, name))))
 
-    def _encode(self, name: str) -> Source:
-        sink = pa.BufferOutputStream()
-        pq.write_table(getattr(self, name), sink, compression="none", use_dictionary=False, store_schema=False)
-        return in_memory(bytes(sink.getvalue()))
+    @property
+    def totals(self) -> pa.Table:
+        """The run's one row."""
+        requests = self.requests
+        sums = {name: pc.sum(requests[name], min_count=0).as_py() for name in ("tokens", "routed_tokens")}
+        table = runs_table([self.snapshot]).drop_columns("run")
+        for name, count in ({"requests": len(requests)} | sums).items():
+            table = table.append_column(name, pa.array([count], pa.int64()))
+        return table
 
     @property
     def requests(self) -> pa.Table:
@@ -94,11 +78,15 @@ class RunTables:
         return pa.table({"step": steps["step"], "file_id": self._file_ids(steps["rollup_file"], self._rollup_files)})
 
     def list_tokens(self) -> Listing:
-        return self._listing([partial(in_store, self.snapshot.store, file) for file in files_of(self._token_files)])
+        store, files = self.snapshot.store, files_of(self._token_files)
+        return self._listing([partial(token_files.verified, store, file, self._cache) for file in files])
 
     def list_rollups(self) -> Listing:
         live, keys = self._live_rollups, self._rollup_files.to_pylist()
-        return self._listing([partial(self._rollup_cache.get, live, key, live.corrections(key)) for key in keys])
+        return self._listing([partial(self._read_rollup, key, live.corrections(key)) for key in keys])
+
+    def _read_rollup(self, key: str, corrections: Hashable) -> Source:
+        return self._cache.get((key, corrections), lambda: in_memory(self._live_rollups.read(key)))
 
     @cached_property
     def _live_rollups(self) -> LiveRollups:
@@ -122,6 +110,14 @@ class RunTables:
 
     def _listing(self, files: Sequence[Callable[[], Source]]) -> Listing:
         return {f"file_id={file_id}": file for file_id, file in enumerate(files, self._first_file)}
+
+
+def encode(table: pa.Table, readable: bool = True) -> bytes:
+    """A catalog table as Parquet. If it is not `readable`, no statistics let DuckDB pass over it unread."""
+    table = table.append_column("readable", pa.repeat(readable, len(table)))
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="none", use_dictionary=False, store_schema=False, write_statistics=readable)
+    return bytes(sink.getvalue())
 
 
 def runs_table(snapshots: Sequence[Snapshot]) -> pa.Table:

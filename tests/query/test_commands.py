@@ -69,7 +69,8 @@ def test_a_lost_or_damaged_file_is_explained_without_a_traceback(routelake_cli, 
     tokens.unlink()
     rollup.write_bytes(b"junk")
     assert routelake_cli("sql", tmp_path, "FROM routing")[2] == f"routelake: cannot read {tokens}: it does not exist\n"
-    assert "routelake verify" in routelake_cli("stats", tmp_path)[2]
+    status, _, err = routelake_cli("stats", tmp_path)  # the rollup cannot be counted again
+    assert status == 1 and err.count("\n") == 1 and str(tokens) in err
 
 
 @pytest.mark.parametrize("command", [["sql", "FROM runs"], ["coactivation", "--run", "grpo"]])

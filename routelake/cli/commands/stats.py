@@ -1,14 +1,15 @@
 """`routelake stats`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from routelake.cli.options.every_run import raise_failures
 from routelake.cli.options.lake import LakeUrl
 from routelake.cli.output.heatmap import print_heatmap
-from routelake.cli.output.query_results import one_line_errors
+from routelake.cli.output.query_results import one_line_errors, warn
 from routelake.cli.output.terminal import console, note, print_table, visible
-from routelake.lake.internal import snapshot_of
+from routelake.lake.internal import RUN_FAULTS, read_runs, snapshot_of
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
 from routelake.query.connection import connect_snapshots
@@ -34,16 +35,33 @@ _ALERTS = "SELECT kind, step, message FROM alerts ORDER BY kind, step DESC, laye
 
 def stats(lake: LakeUrl, run: Annotated[str | None, typer.Option(help="Show this run alone.")] = None) -> None:
     """Print each run's summary, heatmap of expert load, and alerts."""
-    runs = Lake(lake).runs() if run is None else [Lake(lake).run(run)]
-    if not runs:
+    if run is not None:
+        _print_run(Lake(lake).run(run))
+        return
+    runs = read_runs(Lake(lake), lambda each: each)
+    if not runs.found and not runs.unreadable:
         note(f"There are no runs in {lake}.")
-    for number, each in enumerate(runs):
-        with one_line_errors(), connect_snapshots([snapshot_of(each)]) as connection:
-            console().print("\n" * (number > 0) + visible(each.name), style="bold")
-            _print_summary(connection, each)
-            console().print()
-            print_heatmap(connection, each.name)
-            _print_findings(connection, each.name)
+    unreadable, printed = dict(runs.unreadable), False
+    for name, each in runs.found.items():
+        try:
+            _print_run(each, "\n" * printed)
+            printed = True
+        except RUN_FAULTS as error:
+            unreadable[name] = error
+    if not printed:
+        raise_failures(unreadable)
+    for name, fault in unreadable.items():
+        warn(f"run {name!r} is left out: {fault}")
+
+
+def _print_run(run: Run, gap: str = "") -> None:
+    with one_line_errors(), connect_snapshots([snapshot_of(run)]) as connection:
+        alerts = connection.sql(_ALERTS).fetchall()  # first, as they read all that the rest does
+        console().print(gap + visible(run.name), style="bold")
+        _print_summary(connection, run)
+        console().print()
+        print_heatmap(connection, run.name)
+        _print_findings(connection, run.name, alerts)
 
 
 def _print_summary(connection: "DuckDBPyConnection", run: Run) -> None:
@@ -63,12 +81,11 @@ def _print_summary(connection: "DuckDBPyConnection", run: Run) -> None:
             console().print(visible(f"{name:<13}{value}"))
 
 
-def _print_findings(connection: "DuckDBPyConnection", run: str) -> None:
+def _print_findings(connection: "DuckDBPyConnection", run: str, alerts: list[tuple[Any, ...]]) -> None:
     unbalanced = connection.sql(_UNBALANCED, params={"run": run})
     if rows := unbalanced.fetchall():
         console().print("\nThe most unbalanced layers")
         print_table(unbalanced.columns, rows)
-    alerts = connection.sql(_ALERTS).fetchall()
     console().print(f"\nAlerts: {len(alerts) or 'none'}")
     if alerts:
         print_table(["kind", "step", "message"], alerts[:_MAX_ALERTS])

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from routelake.lake.upkeep.task_runner import TaskRunner, locally
+from routelake.lake.internal import TaskRunner, locally
 
 RayAddress = Annotated[
     str | None, typer.Option("--ray", metavar="ADDRESS", help="Do the work on this Ray cluster: HOST:PORT, or auto.")

@@ -12,7 +12,10 @@ from typing import TYPE_CHECKING, Any
 from routelake.cli.output.interrupts import interruptible
 from routelake.cli.output.terminal import note, print_table, visible
 from routelake.errors import InputError
-from routelake.query import connect, results
+from routelake.lake.internal import read_runs, snapshot_of
+from routelake.lake.lake import Lake
+from routelake.query import results
+from routelake.query.connection import connect_runs
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -35,20 +38,21 @@ def check_output(output_format: Format) -> None:
 
 
 def open_lake(lake: str) -> "DuckDBPyConnection":
-    connection = connect(lake)
-    if not connection.sql("FROM internal.runs LIMIT 1").fetchall():
+    runs = read_runs(Lake(lake), snapshot_of)
+    if not runs.found and not runs.unreadable:
         note(f"There are no runs in {lake}.")
-    return connection
+    return connect_runs(runs, warn)
+
+
+def warn(message: str) -> None:
+    note(f"routelake: warning: {message}")
 
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    import duckdb
-
     try:
-        yield
-    except duckdb.Error as error:
-        raise InputError(results.cause(error)) from error
+        with results.our_errors():
+            yield
     except RuntimeError as error:
         if str(error) == "Query interrupted":  # how DuckDB passes on Ctrl-C
             raise KeyboardInterrupt from error

@@ -17,11 +17,11 @@ export const chartUrl = (name, values) => `api/charts/${name}${encode(values)}`;
 
 // A chart's rows as objects, and its query.
 export async function fetchChart(name, values, signal) {
-  const { columns, rows, query } = await (await call(chartUrl(name, values), { signal })).json();
+  const { columns, rows, query, unreadable } = await (await call(chartUrl(name, values), { signal })).json();
   const toObject = (row) => {
     const object = {};
     for (let index = 0; index < row.length; index++) object[columns[index]] = row[index];
     return object;
   };
-  return { rows: rows.map(toObject), query };
+  return { rows: rows.map(toObject), query, unreadable };
 }

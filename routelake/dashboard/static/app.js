@@ -8,7 +8,7 @@ import { runPage } from "./pages/run.js";
 import { sqlPage } from "./pages/sql.js";
 import { purge } from "./plots.js";
 import { current, visit } from "./state.js";
-import { blank, el, link } from "./ui.js";
+import { blank, el, leftOut, link, renew } from "./ui.js";
 
 const POLL_MS = 2000;
 // A page is made from its run, and has `nodes`, `parts` to stop when it is left, and `update(state, context)`.
@@ -24,6 +24,8 @@ let updates = 0;
 function create(name, state, run) {
   const still = (node) => ({ nodes: [node], parts: [], update() {} });
   if (!Object.hasOwn(PAGES, name)) return still(blank("There is no such page", link({}, "Go to the overview")));
+  if (name !== "sql" && Object.hasOwn(lake.unreadable, state.run)) return still(blank(`Run “${state.run}” cannot be read`, lake.unreadable[state.run]));
+  if (name !== "sql" && !lake.runs.length && Object.keys(lake.unreadable).length) return still(blank("No run of this lake can be read"));
   if (name === "sql" || (name === "overview" && lake.runs.length)) return PAGES[name]();
   if (!lake.runs.length) {
     const hint = ["This page fills in by itself once a run is written. To see one now, try ", el("code", {}, "routelake demo"), "."];
@@ -38,7 +40,7 @@ async function render() {
   const state = current();
   const name = state.page ?? "overview";
   const run = state.run === undefined ? lake.runs[0] : lake.runs.find((each) => each.name === state.run);
-  const key = JSON.stringify([name, state.request, name === "sql" || [state.run, run?.name, run?.num_experts]]);
+  const key = JSON.stringify([name, state.request, name === "sql" || [state.run, run?.name, run?.num_experts, run ? null : lake.unreadable]]);
   if (key !== shown.key) {
     for (const part of shown.parts ?? []) part.stop();
     purge(root);
@@ -80,6 +82,7 @@ async function look() {
   }
   report(null);
   document.getElementById("lake").textContent = lake.name;
+  renew(document.getElementById("unreadable"), leftOut(lake.unreadable));
   await render().catch(reportError);
   return Math.min(Math.max(POLL_MS, 2 * (performance.now() - began)), 15 * POLL_MS);
 }

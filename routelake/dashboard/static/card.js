@@ -1,7 +1,7 @@
 // A card holds one chart: its data, its query, its download, and its loading, empty and error states.
 import { chartUrl, fetchChart } from "./api.js";
 import { plotly } from "./plots.js";
-import { el, link } from "./ui.js";
+import { el, leftOut, link, renew } from "./ui.js";
 
 // Fetches a chart's rows. It asks again only when the question or `version` has changed.
 export class Feed {
@@ -43,6 +43,7 @@ export class Card {
     this.body = el("div", { class: `body ${height ? "plot" : "flowing"}` });
     this.notice = el("div", { class: "notice" }, "Loading…");
     this.query = el("div", { class: "query", hidden: "" });
+    this.warnings = el("div", { role: "alert" });
     this.download = el("a", { download: "", title: "Download this chart's data" }, "CSV");
     const toggle = el("button", { "aria-expanded": "false", title: "Show this chart's query" }, "SQL");
     toggle.onclick = () => toggle.setAttribute("aria-expanded", !(this.query.hidden = !this.query.hidden));
@@ -51,6 +52,7 @@ export class Card {
       { class: `card ${classes}`, "data-chart": chart, "data-state": "loading", style: height && `--height: ${height}px` },
       el("header", {}, el("div", {}, this.title, this.note), tools, toggle, this.download),
       this.query,
+      this.warnings,
       el("div", { class: "stage" }, this.body, this.notice),
     );
   }
@@ -68,6 +70,7 @@ export class Card {
       const answer = await this.#feed.get(chart, values, version);
       if (height && answer.rows.length) await plotly;
       if (turn !== this.#turn) return answer.rows;
+      renew(this.warnings, leftOut(answer.unreadable));
       if (answer !== this.#drawn?.answer || `${theme} ${look}` !== this.#drawn.look) {
         const open = link({ page: "sql", query: answer.query.trim() }, "Open in the SQL box");
         this.query.replaceChildren(el("pre", {}, answer.query.trim()), open);

@@ -14,6 +14,8 @@ export function el(tag, attributes = {}, ...children) {
 export const link = (state, ...children) => el("a", { href: encode(state) }, ...children);
 export const badge = (text, tone = "") => el("span", { class: `badge ${tone}` }, text);
 export const blank = (title, ...children) => el("div", { class: "blank" }, el("h1", {}, title), el("p", {}, ...children));
+export const warnings = (texts) => texts.map((text) => el("p", { class: "trouble" }, text));
+export const leftOut = (unreadable) => warnings(Object.entries(unreadable).map(([run, cause]) => `Run “${run}” is left out: ${cause}`));
 
 const format = (options) => {
   const formatter = new Intl.NumberFormat("en-US", options);
@@ -42,6 +44,11 @@ export function table(columns, rows) {
   const head = el("tr", {}, columns.map(([title, , isNumber]) => cell("th", title, isNumber)));
   const line = (row) => el("tr", {}, columns.map(([, show, isNumber]) => cell("td", show(row), isNumber)));
   return el("div", { class: "scroll" }, el("table", {}, el("thead", {}, head), el("tbody", {}, rows.map(line))));
+}
+
+// Replace the children only if their text differs, which keeps a selection and spares a screen reader.
+export function renew(parent, children) {
+  if (parent.textContent !== children.map((child) => child.textContent).join("")) parent.replaceChildren(...children);
 }
 
 // Replace a scrolling child, and keep the reader's place in it.

@@ -8,7 +8,8 @@ WITH load AS MATERIALIZED (
     FROM expert_load
     GROUP BY ALL
 ),
-layers AS MATERIALIZED (
+-- Were this materialized too, a filter on `run` would not reach the files.
+layers AS NOT MATERIALIZED (
     SELECT
         run, step, step IS NULL AS by_hour, period, layer, sum(tokens) AS picks, exp(load_entropy(tokens)) AS in_use,
         sum(picks) OVER (PARTITION BY run, step IS NULL, layer ORDER BY period) AS picks_so_far,

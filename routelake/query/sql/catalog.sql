@@ -2,17 +2,9 @@
 
 CREATE VIEW runs WITH (DEFER_BINDING) AS
 SELECT
-    run, model, num_layers, num_experts, top_k,
-    coalesce(requests, 0) AS requests,
-    coalesce(tokens, 0) AS tokens,
-    coalesce(routed_tokens, 0) AS routed_tokens,
-    moe_layers, ranked, rollup_labels, metadata::JSON AS metadata, finished
-FROM internal.runs
-LEFT JOIN (
-    SELECT run, count(*) AS requests, sum(tokens)::BIGINT AS tokens, sum(routed_tokens)::BIGINT AS routed_tokens
-    FROM internal.requests
-    GROUP BY run
-) USING (run)
+    run, model, num_layers, num_experts, top_k, requests, tokens, routed_tokens, moe_layers, ranked, rollup_labels,
+    metadata::JSON AS metadata, finished
+FROM internal.totals
 ORDER BY run;
 
 CREATE VIEW requests WITH (DEFER_BINDING) AS

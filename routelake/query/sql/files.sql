@@ -1,9 +1,10 @@
 -- The token files of all runs of one shape.
 --
--- A span is a range of positions in one segment (see lake/merge.py). A filter on run, request or step narrows the
+-- A span is a range of positions in one segment (see lake/catalog/merge.py). A filter on run, request or step narrows the
 -- spans, and DuckDB then opens only their files. The stated cardinality keeps the files on the streamed side of a join.
 
 CREATE VIEW internal.${folder}_files WITH (DEFER_BINDING) AS
+SELECT * EXCLUDE (request_id)  -- the spans have it, and query/token_files.py does not check it
 FROM read_parquet(
     'routelake://$folder/*',
     hive_partitioning = true, hive_types = {'file_id': BIGINT}, explicit_cardinality = 1_000_000_000

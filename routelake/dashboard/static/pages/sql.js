@@ -1,7 +1,7 @@
 // The SQL box.
 import { call } from "../api.js";
 import { change } from "../state.js";
-import { el, table, whole } from "../ui.js";
+import { el, table, warnings, whole } from "../ui.js";
 
 const MAX_ROWS = 1000;
 const VIEWS = ["runs", "steps", "requests", "segments", "tokens", "routing", "token_routing", "expert_load", "layer_balance", "layer_drift", "alerts"];
@@ -48,11 +48,11 @@ export function sqlPage() {
 
   async function execute(send) {
     const began = performance.now();
-    const { columns, rows, truncated } = await (await send()).json();
+    const { columns, rows, truncated, warnings: texts } = await (await send()).json();
     const text = (value) => (typeof value === "number" && !Number.isInteger(value) ? String(Number(value.toPrecision(6))) : String(value));
     const cell = (index) => (row) => (row[index] === null ? el("span", { class: "muted" }, "NULL") : text(row[index]));
     const described = columns.map((name, index) => [name, cell(index), rows.some((row) => typeof row[index] === "number")]);
-    show(table(described, rows.slice(0, MAX_ROWS)), true);
+    show(el("div", {}, warnings(texts), table(described, rows.slice(0, MAX_ROWS))), true);
     const cuts = [truncated && "the result was cut there", rows.length > MAX_ROWS && `the first ${whole(MAX_ROWS)} are shown`];
     const took = ((performance.now() - began) / 1000).toFixed(2);
     return [`${whole(rows.length)} row${rows.length === 1 ? "" : "s"} in ${took} s`, ...cuts].filter(Boolean).join("; ");

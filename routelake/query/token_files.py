@@ -1,0 +1,77 @@
+"""Token files as DuckDB reads them: by byte range, and with every byte that it decodes verified first."""
+
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import partial
+
+import pyarrow.parquet as pq
+
+from routelake.errors import FormatError
+from routelake.lake.format import parquet
+from routelake.lake.format.token_file import TokenFile
+from routelake.lake.store import Store
+from routelake.query import pages
+from routelake.query.bridge import Source, footer_apart
+from routelake.query.file_cache import FileCache
+
+_PARSED_BYTES = 12  # that a byte of footer takes in memory
+_UNREAD = "request_id"  # no view decodes it
+
+
+class _Footer:
+    def __init__(self, store: Store, file: TokenFile) -> None:
+        self.data = _fetch(store, file, file.file_size - file.footer_size, file.file_size)
+        if zlib.crc32(self.data) != file.footer_crc:
+            raise _damaged(store, file, "its footer fails its checksum")
+        self.size = _PARSED_BYTES * file.footer_size
+        self.metadata = metadata = parquet.open_file(self.data).metadata
+        self._group_starts = [_start(metadata.row_group(n).column(0)) for n in range(metadata.num_row_groups)]
+
+    def chunks(self, start: int, stop: int) -> Iterator[tuple[int, int, pq.ColumnChunkMetaData]]:
+        """The row group, the column and the description of each column chunk that has bytes in this range."""
+        columns = range(self.metadata.num_columns)
+        for number in range(max(bisect_right(self._group_starts, start) - 1, 0), len(self._group_starts)):
+            chunk_of = self.metadata.row_group(number).column
+            first = bisect_right(columns, start, key=lambda column: _start(chunk_of(column)))
+            for column in columns[max(first - 1, 0) :]:
+                chunk = chunk_of(column)
+                if _start(chunk) >= stop:
+                    return
+                yield number, column, chunk
+
+
+def verified(store: Store, file: TokenFile, cache: FileCache) -> Source:
+    """The commit vouches for the footer, and the footer for the pages. An open file holds no footer in memory."""
+    footer = partial(cache.get, file, partial(_Footer, store, file))
+
+    def read(start: int, stop: int) -> bytes:
+        known = footer()
+        chunks = list(known.chunks(start, stop))
+        low = min([start, *(_start(chunk) for _, _, chunk in chunks[:1])])
+        high = max([stop, *(_start(chunk) + chunk.total_compressed_size for _, _, chunk in chunks[-1:])])
+        data = _fetch(store, file, low, high)
+        for number, column, chunk in chunks:
+            described = known.metadata.schema.column(column)
+            nullable = described.max_definition_level > 0
+            if described.name != _UNREAD and not pages.is_intact(data, _start(chunk) - low, chunk, nullable):
+                raise _damaged(store, file, f"column {described.name} of row group {number} fails its checks")
+        return data[start - low : stop - low]
+
+    footer()  # a file that is gone fails while it is opened, when another can still stand in for it
+    return footer_apart(Source(file.file_size - file.footer_size, read), lambda: footer().data, file.footer_size)
+
+
+def _start(chunk: pq.ColumnChunkMetaData) -> int:
+    return int(chunk.dictionary_page_offset or chunk.data_page_offset)
+
+
+def _fetch(store: Store, file: TokenFile, start: int, stop: int) -> bytes:
+    data = store.get(file.file, (start, stop))
+    if len(data) != stop - start:
+        raise _damaged(store, file, "it is cut short")
+    return data
+
+
+def _damaged(store: Store, file: TokenFile, cause: str) -> FormatError:
+    return FormatError(f"{store.locate(file.file)} is damaged: {cause}")
