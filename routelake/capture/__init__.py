@@ -3,6 +3,7 @@
 from routelake.errors import needs_extra
 
 with needs_extra("transformers"):
+    from routelake.capture.engines.control import control
     from routelake.capture.engines.transformers.continuous import ContinuousRecording, record_continuous
     from routelake.capture.engines.transformers.generate import GenerateRecording, record_generate
     from routelake.capture.recorder import Recorder
@@ -17,6 +18,7 @@ __all__ = [
     "Recorder",
     "Request",
     "WriterProcess",
+    "control",
     "model_shape",
     "ranks_slots",
     "record_continuous",

@@ -1,0 +1,159 @@
+"""The part in vLLM's front end: it names each request, and tells the engine what the caller was given."""
+
+import asyncio
+import json
+import uuid
+import weakref
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.engine import EngineCoreRequestType
+
+from routelake.capture.engines.serving.guard import Guard
+from routelake.capture.engines.serving.options import Options
+from routelake.capture.engines.serving.tags import Tags
+from routelake.capture.engines.vllm import internals
+from routelake.capture.engines.vllm.messages import CONTROL, DELIVER, ROUTE, START, TAGS, Delivery
+from routelake.models.patches import wrap
+
+
+def read_tags(given: Any) -> Tags:
+    """From an object, or from its JSON text, which is all that `vllm_xargs` can carry."""
+    try:
+        return Tags.read(json.loads(given) if isinstance(given, str) else given)
+    except ValueError as error:
+        raise VLLMValidationError(f"routelake: {error}", parameter=TAGS) from None
+
+
+@dataclass(slots=True)
+class _Watched:
+    """Kept on vLLM's own state of a request, so that it ends with it."""
+
+    tags: Tags
+    reply_id: str
+    choice: int | None
+    engine: Any = None  # under data parallelism
+
+
+class FrontEnd:
+    def __init__(self, engine: Any, options: Options, *, offline: bool) -> None:
+        self.guard = Guard()
+        self._client = weakref.proxy(engine.engine_core)  # vLLM stops the engine when the client is collected
+        self._only_tagged = options.only_tagged
+        # `LLM` numbers its requests from 0 in every process.
+        self._prefix = f"{uuid.uuid4().hex[:12]}-" if offline else ""
+        self._has_logprobs = engine.vllm_config.model_config.logprobs_mode.endswith("logprobs")
+        self._states = engine.output_processor.request_states
+        self._ended: list[tuple[Any, str]] = []
+        processor = engine.output_processor
+        wrap(processor, "add_request", self._add_request)
+        wrap(processor, "_update_stats_from_finished", self._finished)
+        wrap(processor, "process_outputs", self._process_outputs)
+        wrap(processor, "abort_requests", self._abort_requests)
+        if hasattr(self._client, "get_core_engine_for_request"):
+            wrap(engine.engine_core, "get_core_engine_for_request", self._choose_engine)
+
+    def control(self, action: str, value: Any) -> list[dict[str, Any]]:
+        """Each worker's answer."""
+        if hasattr(self._client, "call_utility"):
+            return list(self._client.call_utility(CONTROL, action, value))
+        return list(getattr(self._client.engine_core, CONTROL)(action, value))
+
+    async def acontrol(self, action: str, value: Any) -> list[dict[str, Any]]:
+        client = self._client
+        calls = (client._call_utility_async(CONTROL, action, value, engine=engine) for engine in client.core_engines)
+        return [answer for answers in await asyncio.gather(*calls) for answer in answers]
+
+    def _add_request(self, original: Callable[..., None], request: Any, *args: Any, **kwargs: Any) -> None:
+        params = request.sampling_params
+        given = dict(params.extra_args or {})
+        tags = None if given.get(TAGS) is None else read_tags(given[TAGS])  # the caller's mistake, so it is raised
+        original(request, *args, **kwargs)
+        with self.guard("taking a request"):
+            if request.resumable:
+                raise NotImplementedError("a request whose input is streamed is not recorded")
+            if tags is not None or not self._only_tagged:
+                state = self._states[request.request_id]
+                state.routelake = self._watch(state, tags or Tags(), given.get(ROUTE))
+                params.extra_args = given | {START: state.routelake.tags.start}
+
+    def _watch(self, state: Any, tags: Tags, route: Any) -> _Watched:
+        """The key follows the id and the choice's index in the reply, which some routes hide from the engine."""
+        num_samples = 1 if state.parent_req is None else state.parent_req.n
+        reply_id, choice, several = state.external_req_id, state.request_index, num_samples > 1
+        if route is not None:
+            separator, several_prompts = route
+            reply_id, _, number = reply_id.rpartition(separator)
+            choice += int(number) * num_samples
+            several = several or several_prompts or choice > 0
+        return _Watched(tags, self._prefix + reply_id, choice if several else None)
+
+    def _choose_engine(self, original: Callable[..., Any], request: Any) -> Any:
+        engine = original(request)
+        if watched := getattr(self._states.get(request.request_id), "routelake", None):
+            watched.engine = engine
+        return engine
+
+    def _finished(self, original: Callable[..., None], state: Any, reason: Any, *args: Any) -> None:
+        self._ended.append((state, str(reason)))
+        original(state, reason, *args)
+
+    def _process_outputs(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        processed = original(*args, **kwargs)
+        if self._ended:
+            with self.guard("delivering requests"):
+                self._show_keys(processed.request_outputs, self._deliver())
+        return processed
+
+    def _abort_requests(self, original: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
+        states = dict(self._states)
+        aborted = original(*args, **kwargs)
+        with self.guard("delivering requests"):
+            self._ended += [(states[handle], "abort") for handle in aborted]
+            self._deliver()
+        return aborted
+
+    def _deliver(self) -> dict[str, _Watched]:
+        """It is on the socket before the caller has the reply, so a flush that follows the reply includes it."""
+        ended, self._ended = self._ended, []
+        by_engine, delivered = defaultdict(list), {}
+        for state, reason in ended:
+            if watched := vars(state).pop("routelake", None):
+                delivered[state.external_req_id] = watched
+                by_engine[watched.engine].append(self._delivery(state, watched, reason))
+        for engine, deliveries in by_engine.items():
+            self._send(engine, deliveries)
+        return delivered
+
+    def _delivery(self, state: Any, watched: _Watched, reason: str) -> Delivery:
+        count = state.detokenizer.num_output_tokens()
+        logprobs = internals.sampled_logprobs(state) if self._has_logprobs else None
+        return Delivery(
+            state.request_id,
+            watched.tags.key(watched.reply_id, watched.choice),
+            count,
+            watched.tags.request_fields() | {"cached_tokens": state.num_cached_tokens, "finish_reason": reason},
+            array("f", logprobs[:count]).tobytes() if logprobs else None,
+        )
+
+    def _send(self, engine: Any, deliveries: list[Delivery]) -> None:
+        client = self._client
+        if not hasattr(client, "utility_results"):  # the engine is in this process
+            getattr(client.engine_core, DELIVER)(deliveries)
+            return
+        call_id = uuid.uuid4().int >> 64
+        client.utility_results[call_id] = Future()  # nobody waits for it
+        message = getattr(client, "client_index", 0), call_id, DELIVER, (deliveries,)
+        client._send_input(EngineCoreRequestType.UTILITY, message, *([] if engine is None else [engine]))
+
+    def _show_keys(self, outputs: list[Any], delivered: dict[str, _Watched]) -> None:
+        for output in outputs:
+            if watched := delivered.get(output.request_id):
+                for sample in output.outputs:
+                    choice = None if watched.choice is None else sample.index
+                    sample.routelake_key = watched.tags.key(watched.reply_id, choice)

@@ -1,0 +1,106 @@
+"""The part in vLLM's HTTP server: tags in a request's body, the control routes, and our figures in /metrics."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm import envs
+
+from routelake import validation
+from routelake.capture.engines.serving.metrics import METRICS, PREFIX, total
+from routelake.capture.engines.vllm import internals
+from routelake.capture.engines.vllm.control import acall
+from routelake.capture.engines.vllm.front_end import read_tags
+from routelake.capture.engines.vllm.messages import ROUTE, TAGS
+from routelake.errors import RouteLakeError
+from routelake.models.patches import wrap
+
+_SCRAPE_SECONDS = 2.0  # a scrape of a busy engine gets the last figures
+_latest: dict[str, float] = {}
+
+
+@cache
+def install_routes() -> None:
+    wrap(internals.find("launchers.app"), "attach_endpoint_plugins", _attach)
+    wrap(internals.find("instrumentator.metrics"), "get_prometheus_registry", _register)
+    # What stands between the reply's id and the number that the route adds to it.
+    for name, separator in {":ChatCompletionRequest": None, ":CompletionRequest": "-", "ResponsesRequest": "_"}.items():
+        internals.wrap_class(internals.find(name), "to_sampling_params", partial(_pass_tags, separator))
+
+
+def _pass_tags(separator: str | None, original: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
+    params = original(*args, **kwargs)
+    extra = dict(params.extra_args or {})
+    if (tags := (body.model_extra or {}).get(TAGS, extra.get(TAGS))) is not None:
+        read_tags(tags)  # now, while a stream can still answer 400
+        extra[TAGS] = tags
+    if separator is not None:
+        prompts = body.prompt if separator == "-" else None
+        extra[ROUTE] = separator, isinstance(prompts, list) and len(prompts) > 1 and not isinstance(prompts[0], int)
+    params.extra_args = extra or None
+    return params
+
+
+def _attach(original: Callable[..., None], app: Any, *args: Any, **kwargs: Any) -> None:
+    original(app, *args, **kwargs)
+    keys = [key for key in app.state.args.api_key or [envs.VLLM_API_KEY] if key]
+    guard = internals.find("AuthenticationMiddleware")(app, keys) if keys else None
+    for action in ("policy_version", "suspend", "resume", "flush", "stats"):
+        method = "GET" if action == "stats" else "POST"
+        app.add_route(f"/routelake/{action}", partial(_answer, action, guard), [method], name=f"routelake_{action}")
+    app.add_middleware(_RefreshBeforeScrape)
+
+
+async def _answer(action: str, guard: Any, request: Request) -> JSONResponse:
+    if guard is not None and not guard.verify_token(request.headers):
+        return JSONResponse({"error": "Unauthorized"}, 401)
+    try:
+        value = _version(await request.json()) if action == "policy_version" else None
+    except ValueError as error:
+        return JSONResponse({"error": f'the body must be as in {{"version": 3}}: {error}'}, 400)
+    try:
+        return JSONResponse(total(await acall(request.app.state.engine_client, action, value)))
+    except RouteLakeError as error:
+        return JSONResponse({"error": str(error)}, 503)
+
+
+def _version(body: Any) -> int | None:
+    if not isinstance(body, dict) or "version" not in body:
+        raise ValueError("it has no version")
+    return None if body["version"] is None else validation.whole_number("version", body["version"])
+
+
+class _RefreshBeforeScrape:
+    """A collector cannot wait for the engine: it may run on the event loop that would bring the answer."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["path"].rstrip("/").endswith("/metrics"):
+            with suppress(Exception):  # vLLM's own figures matter most when its engine is in trouble
+                async with asyncio.timeout(_SCRAPE_SECONDS):
+                    _latest.update(total(await acall(scope["app"].state.engine_client, "stats")))
+        await self._app(scope, receive, send)
+
+
+class _Collector:
+    def collect(self) -> Iterator[Metric]:
+        for name, value in list(_latest.items()):
+            family = CounterMetricFamily if METRICS[name].kind == "counter" else GaugeMetricFamily
+            yield family(PREFIX + name, METRICS[name].help, value)
+
+
+def _register(original: Callable[[], Any]) -> Any:
+    registry = original()
+    registry.register(_COLLECTOR)
+    return registry
+
+
+_COLLECTOR = _Collector()

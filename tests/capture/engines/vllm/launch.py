@@ -1,0 +1,73 @@
+"""Starting a real vLLM, on the loopback alone. ROUTELAKE_VLLM_PYTHON names the Python of its environment."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.s3_server import free_port
+
+PYTHON = os.environ.get("ROUTELAKE_VLLM_PYTHON")
+ROOT = Path(__file__).parents[4]
+ON_GPU = shutil.which("nvidia-smi") is not None
+LIVE = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTELAKE_VLLM_PYTHON to start a vLLM")]
+
+_SETTINGS = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+def environment(**more):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("ROUTELAKE_VLLM_PATH")]))
+    settings = os.environ | _SETTINGS | {"PYTHONPATH": path} | more
+    settings.pop("TRITON_INTERPRET", None)
+    return settings
+
+
+@contextmanager
+def started(arguments, log, **settings):
+    with open(log, "wb") as output:
+        process = subprocess.Popen(
+            [PYTHON, *map(str, arguments)],
+            env=environment(**settings),
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def serve(model, flags, log, **settings):
+    """The server's process, and its URL once it answers."""
+    port = free_port()
+    arguments = ["-m", "vllm.entrypoints.cli.main", "serve", model, "--host", "127.0.0.1", "--port", port, *flags]
+    with started(arguments, log, **settings) as server:
+        deadline, url = time.monotonic() + 900, f"http://127.0.0.1:{port}"
+        while True:
+            assert server.poll() is None and time.monotonic() < deadline, Path(log).read_text()[-6000:]
+            with suppress(httpx.TransportError):
+                if httpx.get(f"{url}/health", trust_env=False, timeout=60).is_success:
+                    break
+            time.sleep(0.5)
+        yield server, url

@@ -1,0 +1,241 @@
+"""Runs in vLLM's environment, and holds the lake to vLLM's own routing in the same engine: offline.py SETUP FOLDER"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import routelake
+from routelake.capture import control
+from tests.capture.engines.vllm.models import VOCAB_SIZE, save_model
+from tests.capture.hooks import router_outputs, stacked
+
+ON_GPU = torch.cuda.is_available()
+_DISK = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+_HOST = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+
+# The model's family, and the engine's options.
+SETUPS = {
+    "plain": ("qwen3_moe", {}),
+    "in_process": ("qwen3_moe", {}),
+    "eager": ("qwen3_moe", {"enforce_eager": True, "async_scheduling": False}),
+    "alone": ("qwen3_moe", {"enable_return_routed_experts": False}),
+    "speculation": (
+        "qwen3_moe",
+        {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}},
+    ),
+    "draft_model": ("qwen3_moe", {"speculative_config": {"method": "draft_model"}}),
+    "sliding_window": ("gpt_oss", {"dtype": "bfloat16"}),
+    "linear_attention": ("qwen3_next", {"dtype": "bfloat16", "enable_prefix_caching": True}),
+    "tensor_parallel": ("qwen3_moe", {"tensor_parallel_size": 2}),
+    "expert_parallel": ("qwen3_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+    "connector": (
+        "qwen3_moe",
+        {"kv_transfer_config": _HOST if ON_GPU else _DISK, "enable_return_routed_experts": ON_GPU},
+    ),
+}
+
+
+class Check:
+    def __init__(self, setup, folder):
+        from vllm import LLM
+
+        family, special = SETUPS[setup]
+        self.setup, self.model = setup, save_model(folder / "model", family)
+        options = {
+            "dtype": "bfloat16" if ON_GPU else "float32",
+            "enforce_eager": not ON_GPU,
+            "enable_sleep_mode": ON_GPU,
+            "enable_return_routed_experts": True,
+            "max_model_len": 1024,
+            "max_num_seqs": 16,
+            "max_num_batched_tokens": 640,
+            "kv_cache_memory_bytes": 2**28,
+            "num_gpu_blocks_override": 160 if family == "gpt_oss" else 64,  # so few that requests are preempted
+            "block_size": 32,
+            "gpu_memory_utilization": 0.05,
+            "disable_log_stats": False,
+            "additional_config": {"routelake": {"lake": str(folder / "lake"), "run": "r", "batch_age": 600}},
+        } | special
+        if speculation := options.get("speculative_config"):
+            speculation["num_speculative_tokens"] = 3
+            if speculation["method"] == "draft_model":  # the same MoE, so that most drafts are accepted
+                speculation["model"] = self.model
+        if connector := options.get("kv_transfer_config"):
+            connector["kv_connector_extra_config"] = {
+                "shared_storage_path": str(folder / "kv"),
+                "cpu_bytes_to_use": 2**28,
+            }
+        self.llm = LLM(self.model, **options)
+        self.control, self.run = control(self.llm), routelake.Lake(folder / "lake").run("r")
+        self.rng = np.random.default_rng(0)
+        self.rows = self.missing = self.cached = 0
+        self._reference = None
+
+    def prompt(self, length, prefix=()):
+        return {"prompt_token_ids": [*prefix, *self.rng.integers(4, VOCAB_SIZE, length).tolist()]}
+
+    def params(self, max_tokens=24, tags=None, **options):
+        from vllm import SamplingParams
+
+        extra = None if tags is None else {"routelake": tags}
+        return SamplingParams(max_tokens=max_tokens, extra_args=extra, **{"ignore_eos": True} | options)
+
+    def generate(self, prompts, params):
+        return self.compare(self.llm.generate(prompts, params, use_tqdm=False))
+
+    def compare(self, outputs):
+        """Every sample is in the lake as its caller got it. Returns their routings."""
+        self.control.flush()
+        routings = []
+        for output in outputs:
+            for sample in output.outputs:
+                routing = self.run.get(sample.routelake_key)
+                assert routing.token_ids.tolist() == [*output.prompt_token_ids, *sample.token_ids]
+                assert (routing.sampled.sum(), routing.finish_reason) == (len(sample.token_ids), sample.finish_reason)
+                self.compare_rows(routing, sample.routed_experts)
+                if sample.logprobs:
+                    given = [each[token].logprob for each, token in zip(sample.logprobs, sample.token_ids, strict=True)]
+                    np.testing.assert_array_equal(routing.logprobs[routing.sampled], np.float32(given))
+                self.cached += output.num_cached_tokens or 0
+                routings.append(routing)
+        return routings
+
+    def compare_rows(self, routing, own):
+        ours, valid = routing.experts[:-1], routing.valid[:-1]
+        if own is None:
+            wrong = (np.sort(ours) != np.sort(self.forward(routing.token_ids[:-1]))).any((1, 2))
+        else:
+            wrong = (ours != own[: len(ours), list(routing.layers)]).any((1, 2))
+        # Another implementation breaks near ties in another way, and in bfloat16 there are many.
+        allowed = 0 if own is not None else len(ours) * (0.6 if ON_GPU else 0.01)
+        assert (wrong & valid).sum() <= allowed, (routing.request_id, np.flatnonzero(wrong & valid))
+        assert valid.all() or self.setup == "connector", (routing.request_id, np.flatnonzero(~valid))
+        self.rows, self.missing = self.rows + int(valid.sum()), self.missing + int((~valid).sum())
+
+    def forward(self, token_ids):
+        import transformers
+
+        self._reference = self._reference or transformers.AutoModelForCausalLM.from_pretrained(self.model)
+        with router_outputs(self._reference) as calls, torch.no_grad():
+            self._reference(torch.tensor(token_ids[None]).long())
+        return stacked(calls[0]).numpy()
+
+    def step_until(self, condition):
+        """The newest output of each request."""
+        outputs = {}
+        while not condition(outputs):
+            outputs |= {output.request_id: output for output in self.llm.llm_engine.step()}
+        return outputs
+
+    def metric(self, name):
+        return sum(metric.value for metric in self.llm.get_metrics() if metric.name == f"vllm:{name}")
+
+
+def chunks_prefixes_samples_and_preemptions(check):
+    shared = check.prompt(200)["prompt_token_ids"]
+    check.generate(check.prompt(700, shared), check.params(logprobs=1))
+    prompts = [check.prompt(int(length), shared) for length in check.rng.integers(1, 120, 12)]
+    check.generate(prompts, check.params(120, n=2, logprobs=0, flat_logprobs=True, top_k=2))
+    if check.setup != "linear_attention":
+        assert check.cached and (check.metric("num_preemptions") or check.setup == "sliding_window")
+    if "speculative_config" in SETUPS[check.setup][1]:
+        assert 0 < check.metric("spec_decode_num_accepted_tokens") < check.metric("spec_decode_num_draft_tokens")
+
+
+def stop_strings_cut_what_the_engine_ran_on_to(check):
+    routings = check.generate([check.prompt(20) for _ in range(12)], check.params(20, stop=["77", "w1"], logprobs=0))
+    assert {routing.finish_reason for routing in routings} >= {"stop"}
+
+
+def tags_and_turns(check):
+    tags = {"request_id": "task", "step": 3, "group": 7, "labels": {"domain": "code"}, "final": False}
+    [first] = check.llm.generate(check.prompt(40), check.params(tags=tags), use_tqdm=False)
+    history = [*first.prompt_token_ids, *first.outputs[0].token_ids]
+    later = tags | {"final": True, "start": len(history) - 1}
+    [second] = check.llm.generate(check.prompt(9, history), check.params(tags=later), use_tqdm=False)
+    check.control.flush()
+    routing = check.run.get("task")
+    assert routing.token_ids.tolist() == [*second.prompt_token_ids, *second.outputs[0].token_ids]
+    assert (routing.complete, routing.step, routing.group, routing.labels) == (True, 3, "7", {"domain": "code"})
+    assert routing.valid[:-1].all() and [part.start for part in check.run.segments("task")] == [0, len(history) - 1]
+    samples = check.generate(check.prompt(5), check.params(n=2, tags={"request_id": "pair"}))
+    assert [routing.request_id for routing in samples] == ["pair#0", "pair#1"]
+
+
+def an_abort_stores_what_the_caller_had(check):
+    engine, prompt = check.llm.llm_engine, check.prompt(30)
+    engine.add_request("a", prompt, check.params(900, tags={"request_id": "aborted"}))
+    [output] = check.step_until(lambda outputs: outputs and len(outputs["a"].outputs[0].token_ids) > 5).values()
+    got = list(output.outputs[0].token_ids)
+    engine.add_request("b", prompt, check.params(900, tags={"request_id": "unsampled"}))
+    engine.abort_request(["a", "b"])
+    check.control.flush()
+    routing, unsampled = check.run.get_many(["aborted", "unsampled"])
+    assert (routing.token_ids.tolist(), routing.finish_reason) == ([*prompt["prompt_token_ids"], *got], "abort")
+    assert routing.valid[:-1].all() and unsampled.token_ids.tolist() == prompt["prompt_token_ids"]
+
+
+def a_new_version_and_a_reset_in_mid_reply_keep_the_rows_that_sampled(check):
+    check.llm.update_weight_version("4")
+    check.llm.llm_engine.add_request("c", check.prompt(30), check.params(400, tags={"request_id": "across"}))
+    check.step_until(lambda outputs: outputs and len(outputs["c"].outputs[0].token_ids) > 5)
+    check.control.set_policy_version(5)
+    assert check.llm.reset_prefix_cache(reset_running_requests=True)
+    [routing] = check.compare(check.step_until(lambda outputs: outputs and outputs["c"].finished).values())
+    versions = routing.policy_version[:-1]
+    assert set(versions[:35]) == {4} and versions[-1] == 5 and (np.diff(versions) >= 0).all()
+
+
+def nothing_is_stored_while_suspended(check):
+    prompt, before = check.prompt(100), check.run.request_ids()
+    check.control.suspend()
+    check.llm.generate(prompt, check.params(), use_tqdm=False)
+    check.control.resume()
+    check.control.flush()
+    assert check.run.request_ids() == before
+    [output] = check.llm.generate(prompt, check.params(), use_tqdm=False)
+    check.control.flush()
+    valid = check.run.get(output.outputs[0].routelake_key).valid[:-1]
+    assert not valid[: output.num_cached_tokens].any() and valid[output.num_cached_tokens :].all()
+
+
+def kv_that_comes_back_is_missing_and_never_wrong(check):
+    prompt = check.prompt(257)
+    check.generate(prompt, check.params())
+    check.generate([check.prompt(500) for _ in range(5)], check.params(2))
+    assert check.llm.reset_prefix_cache()
+    [routing] = check.generate(prompt, check.params())
+    assert routing.valid[:256].all() == (check.setup != "connector") and routing.valid[256:-1].all()
+
+
+def sleep_and_wake(check):
+    if ON_GPU:
+        check.llm.sleep(1)
+        check.llm.wake_up()
+        check.generate([check.prompt(100) for _ in range(8)], check.params())
+
+
+def main(setup, folder):
+    check = Check(setup, Path(folder))
+    for part in (
+        chunks_prefixes_samples_and_preemptions,
+        stop_strings_cut_what_the_engine_ran_on_to,
+        tags_and_turns,
+        an_abort_stores_what_the_caller_had,
+        a_new_version_and_a_reset_in_mid_reply_keep_the_rows_that_sampled,
+        nothing_is_stored_while_suspended,
+        kv_that_comes_back_is_missing_and_never_wrong,
+        sleep_and_wake,
+    ):
+        part(check)
+        print("passed:", part.__name__, flush=True)
+    stats = check.control.stats()
+    assert stats["errors"] == stats["lost_requests"] == 0
+    print(f"compared {check.rows} rows, {check.missing} missing, {check.metric('num_preemptions')} preemptions")
+    check.llm.generate(check.prompt(9), check.params(tags={"request_id": "last"}), use_tqdm=False)  # with no flush
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

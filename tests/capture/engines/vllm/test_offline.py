@@ -1,0 +1,42 @@
+"""`LLM(...)` with the option, in each of the set-ups of offline.py."""
+
+import time
+
+import pytest
+
+import routelake
+from tests.capture.engines.vllm.launch import LIVE, ON_GPU, started
+from tests.capture.engines.vllm.offline import SETUPS
+
+pytestmark = LIVE
+
+_ELSEWHERE = {"tensor_parallel", "expert_parallel"} if ON_GPU else {"eager", "draft_model"}
+
+
+@pytest.mark.parametrize("setup", [setup for setup in SETUPS if setup not in _ELSEWHERE])
+def test_the_lake_holds_what_the_engine_routed(setup, tmp_path):
+    log, processes = tmp_path / "log", str(int(setup != "in_process"))
+    arguments = ["-m", "tests.capture.engines.vllm.offline", setup, tmp_path]
+    with started(arguments, log, VLLM_ENABLE_V1_MULTIPROCESSING=processes) as script:
+        status = script.wait(900)
+    print(log.read_text()[-12000:])
+    assert status == 0
+    assert "lacks" in log.read_text()  # our warning of the rows that were cached while suspended
+    run, deadline = routelake.Lake(tmp_path / "lake").run("r"), time.monotonic() + 20
+    while "last" not in run.request_ids() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert run.get("last").valid[:-1].all()
+
+
+def test_every_private_name_is_where_we_expect_it_and_without_the_option_nothing_is_loaded(tmp_path):
+    code = """
+import sys
+from vllm.plugins import load_general_plugins
+load_general_plugins()
+loaded = {name for name in sys.modules if name.startswith("routelake")}
+assert loaded == {"routelake", "routelake.errors", "routelake.plugins", "routelake.plugins.vllm"}, loaded
+from routelake.capture.engines.vllm.internals import moved_names
+assert not moved_names(), f"this vLLM has no {moved_names()}"
+"""
+    with started(["-c", code], tmp_path / "log") as script:
+        assert script.wait(300) == 0, (tmp_path / "log").read_text()[-3000:]
