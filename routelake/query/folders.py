@@ -24,7 +24,8 @@ from routelake.query.tables import CATALOG_TABLES, RunTables, encode
 from routelake.query.unreadable import UnreadableRuns
 
 _NO_RUN = Manifest("none", ModelShape(1, 1, 1))  # gives an empty lake's views their columns
-_NO_FILE = "file_id=-1"
+# DuckDB sorts a listing. These come first in theirs, and a twin comes before its run.
+_FIRST_RUN, _NO_FILE = "run=!", "file_id=-1"
 
 
 class Folders:
@@ -54,7 +55,7 @@ class Folders:
         return self._list_stored(list(self._runs.values()), RunTables.list_rollups, _no_rollup())
 
     def _list_catalog(self, table: str) -> Listing:
-        listing: dict[str, Callable[[], Source]] = {"run=none": partial(_no_rows, table)}
+        listing: dict[str, Callable[[], Source]] = {_FIRST_RUN: partial(_no_rows, table)}
         for name in self._left_out.names:
             listing[run_partition(name + "\x01") + "/twin"] = partial(self._open_twin, table, name)
             once = cache(partial(self._open_catalog, table, name))

@@ -103,6 +103,15 @@ def test_a_bad_run_costs_only_itself_and_fails_the_queries_that_name_it(lakes, s
     assert warning.startswith("run 'bad' is left out: ") and cause in warning
 
 
+@pytest.mark.parametrize("name", ["a", "healthy"])
+def test_the_first_and_the_last_run_fail_their_queries_too(spoilt, name):
+    connection = spoilt(lambda lake, folder: flip(files_in(folder, f"commits/run={name}")[0], 50), False, False)
+    for view in reference.views(connection):
+        assert len(connection.sql(f"SELECT DISTINCT run FROM {view}").fetchall()) == 2
+        with pytest.raises(duckdb.Error, match=f"run '{name}' cannot be read"):
+            connection.sql(f"FROM {view} WHERE run = '{name}'").fetchall()
+
+
 @pytest.mark.parametrize("compacted", [False, True])
 @pytest.mark.parametrize("view", ["runs", "routing", "alerts"])
 def test_the_query_that_finds_a_run_deleted_passes_over_it_unless_it_names_it(spoilt, tmp_path, view, compacted):
