@@ -9,14 +9,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
-import pytest
 
 from tests.s3_server import free_port
 
 PYTHON = os.environ.get("ROUTELAKE_VLLM_PYTHON")
 ROOT = Path(__file__).parents[4]
 ON_GPU = shutil.which("nvidia-smi") is not None
-LIVE = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTELAKE_VLLM_PYTHON to start a vLLM")]
 
 _SETTINGS = {
     "VLLM_HOST_IP": "127.0.0.1",

@@ -5,10 +5,10 @@ import time
 import pytest
 
 import routelake
-from tests.capture.engines.vllm.launch import LIVE, ON_GPU, started
+from tests.capture.engines.vllm.launch import ON_GPU, PYTHON, started
 from tests.capture.engines.vllm.offline import SETUPS
 
-pytestmark = LIVE
+pytestmark = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTELAKE_VLLM_PYTHON to start a vLLM")]
 
 _ELSEWHERE = {"tensor_parallel", "expert_parallel"} if ON_GPU else {"eager", "draft_model"}
 

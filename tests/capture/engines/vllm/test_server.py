@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import routelake
-from tests.capture.engines.vllm.launch import LIVE, ON_GPU, serve, started
+from tests.capture.engines.vllm.launch import ON_GPU, PYTHON, serve, started
 from tests.capture.engines.vllm.models import save_model
 
-pytestmark = LIVE
+pytestmark = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTELAKE_VLLM_PYTHON to start a vLLM")]
 
 FLAGS = [
     *["--max-model-len", 512, "--max-num-seqs", 8, "--kv-cache-memory-bytes", 2**28, "--gpu-memory-utilization", 0.05],
