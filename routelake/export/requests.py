@@ -20,8 +20,7 @@ from numpy.typing import DTypeLike
 from routelake.errors import InputError, NotFoundError, StorageError
 from routelake.ingest.engines import fastdeploy
 from routelake.ingest.files import pdtensor
-from routelake.lake.catalog.snapshot import Snapshot
-from routelake.lake.internal import snapshot_of
+from routelake.lake.internal import Snapshot, snapshot_of
 from routelake.lake.routing import Routing
 from routelake.lake.run import Run
 

@@ -1,7 +1,7 @@
 import pytest
 
 import routelake
-from tests.ingest.samples import GRANITE, SMALL
+from tests.ingest.samples import GRANITE, SMALL, TINY
 
 
 @pytest.fixture
@@ -17,6 +17,11 @@ def run(lake):
 @pytest.fixture
 def granite(lake):
     return lake.create_run("granite", GRANITE)
+
+
+@pytest.fixture
+def tiny(lake):
+    return lake.create_run("tiny", TINY)
 
 
 @pytest.fixture

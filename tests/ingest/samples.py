@@ -15,6 +15,7 @@ from routelake.ingest import store_reply
 DATA = Path(__file__).parent / "data"
 GRANITE = ModelShape(24, 32, 8)
 SMALL = ModelShape(4, 8, 2, moe_layers=[1, 2, 3])
+TINY = ModelShape(4, 16, 4)  # of the real SGLang replies
 SMALL_OPTIONS = ["--layers", "4", "--experts", "8", "--top-k", "2", "--dense-layers", "0"]
 UUID = "d0f1a2b3-0000-4abc-8def-0123456789ab"
 
@@ -25,6 +26,20 @@ def real_bytes(name):
 
 def real(name):
     return json.loads(real_bytes(name))
+
+
+def real_sglang(name):
+    return json.loads((DATA / "sglang" / f"{name}.json").read_bytes())
+
+
+def sglang_reads(owner):
+    """The recipe in SGLang's own source."""
+    return np.frombuffer(base64.b64decode(owner["routed_experts"]), np.int32).reshape(-1, 4, 4)
+
+
+def missing(routing):
+    """The positions without routing, less the last, which never has any."""
+    return np.flatnonzero(~routing.valid[:-1]).tolist()
 
 
 def numpy_reads(choice):
@@ -77,6 +92,10 @@ class Sample:
         table = np.zeros((len(self.experts), self.shape.num_layers, self.shape.top_k), dtype)
         table[:, list(self.shape.moe_layers)] = self.experts
         return table[start:]
+
+    def check_all_but(self, routing, positions):
+        assert missing(routing) == list(positions)
+        np.testing.assert_array_equal(routing.experts[routing.valid], self.experts[routing.valid[:-1]])
 
     def check(self, routing, start=0, tokens=True):
         assert routing.valid.tolist() == [False] * start + [True] * (len(self.experts) - start) + [False]

@@ -16,7 +16,7 @@ from routelake.cli.output.terminal import console, note, visible
 from routelake.errors import InputError
 from routelake.ingest.files.listing import list_items
 from routelake.ingest.files.store_files import Options, Report, ingest_items
-from routelake.ingest.prepared_append import Tags
+from routelake.ingest.prepared_append import UNCHECKED_TURN, Tags
 
 
 class Format(StrEnum):
@@ -29,7 +29,9 @@ def ingest(
     lake: LakeUrl,
     paths: Annotated[
         list[Path],
-        typer.Argument(metavar="PATH...", help="JSON, JSON Lines (gzip too), folders, or FastDeploy's store."),
+        typer.Argument(
+            metavar="PATH...", help="JSON, JSON Lines or streams (gzip too), folders, or FastDeploy's store."
+        ),
     ],
     run: RunName,
     engine: Annotated[Format | None, typer.Option("--format", help="The default tells it from each reply.")] = None,
@@ -44,6 +46,7 @@ def ingest(
     id_prefix: Annotated[str, typer.Option(help="Text to put before every request id.")] = "",
     only_last_turn: shape.OnlyLastTurn = False,
     max_bytes: shape.MaxBytes = None,
+    host_cache: shape.HostCache = False,
     ray: RayAddress = None,
 ) -> None:
     """Store the routing in saved vLLM, SGLang or FastDeploy replies, or in FastDeploy's store directory."""
@@ -53,6 +56,7 @@ def ingest(
         id_prefix=id_prefix,
         only_last_turn=only_last_turn,
         max_bytes=max_bytes,
+        host_cache=host_cache,
     )
     listing = list_items(paths)
     opened = shape.run_with_shape(lake, run, model, layers, experts, top_k, dense_layers)
@@ -88,5 +92,9 @@ def _print_report(report: Report, run: str) -> None:
             f"{report.late_starts:,} of them have no rows for the start of their prompt. If the engine was not asked "
             "for a start offset, check the model's shape; to join turns, give each record a request_id."
         )
+    for cause, num_rows in report.missing_rows.items():
+        note(f"{cause.explain(num_rows)}.")
+    if report.unchecked_turns:
+        note(f"{report.unchecked_turns:,} of them are turns: {UNCHECKED_TURN}.")
     if report.failed:
         raise InputError(f"{report.failed:,} of the records failed, the first being {report.failures[0]}")

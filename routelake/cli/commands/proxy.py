@@ -29,6 +29,7 @@ def proxy(
     ] = DEFAULT_TIMEOUT,
     only_last_turn: shape.OnlyLastTurn = False,
     max_bytes: shape.MaxBytes = None,
+    host_cache: shape.HostCache = False,
 ) -> None:
     """Stand in front of an engine's server, store each reply's routing, and pass on its key in its place."""
     with needs_extra("ingest"):
@@ -45,7 +46,13 @@ def proxy(
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         opened = shape.run_with_shape(lake, run, model, layers, experts, top_k, dense_layers)
         app = RoutingMiddleware(
-            forwarder, run=opened, wait=wait, timeout=timeout, only_last_turn=only_last_turn, max_bytes=max_bytes
+            forwarder,
+            run=opened,
+            wait=wait,
+            timeout=timeout,
+            only_last_turn=only_last_turn,
+            max_bytes=max_bytes,
+            host_cache=host_cache or None,
         )
         # No access log: a query may hold a key. The engine's own date and server headers are passed on.
         config = uvicorn.Config(

@@ -20,6 +20,9 @@ DenseLayers = Annotated[str | None, typer.Option(help="With --layers: the layers
 OnlyLastTurn = Annotated[
     bool, typer.Option("--only-last-turn", help="Of FastDeploy's rollout ids, keep only each rollout's last turn.")
 ]
+HostCache = Annotated[
+    bool, typer.Option("--host-cache", help="SGLang has its hierarchical cache on, so cached rows need proof.")
+]
 MaxBytes = Annotated[
     int | None, typer.Option(min=1, help="The largest reply to take. The default fits a million tokens.")
 ]

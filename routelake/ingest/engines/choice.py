@@ -16,8 +16,16 @@ from routelake.lake.format.segment import UNKNOWN
 from routelake.validation import whole_number
 
 FIELD = "routed_experts"
-STREAMED = "a streamed reply's routing cannot be stored: send the request with stream=false"
 _MAX_TOKENS = 1 << 26
+
+
+@dataclass(frozen=True)
+class CacheHit:
+    """What SGLang says of the positions that its prefix cache served."""
+
+    stop: int  # the whole prompt, where it does not say
+    host_start: int  # from here to `stop`, they came from host memory or from storage
+    has_host_cache: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +42,15 @@ class Choice:
     cached_tokens: int = 0
     finish_reason: Any = None
     versions: Any = None  # one text, or spans over the output tokens
+    prompt_versions: Any = None  # spans over the prompt's positions
     group: str | None = None
+    asked_start: int | None = None  # known only from the request
+    only_prefill: bool = False  # from the prefill server of disaggregated serving
+    only_decode: bool = False
+    cache_hit: CacheHit | None = None
+    retracted: bool = False  # the engine dropped its KV on the way, and sends the rows that it computed again
+    speculated: bool = False
+    cuts_drafts: bool = False  # the engine is known to send no rows past the stop
 
     @property
     def num_tokens(self) -> int:
@@ -52,17 +68,6 @@ class Choice:
         prompt_tokens = len(sequence("prompt_token_ids", ids)) if self.lacks_length else self.prompt_tokens
         return replace(self, prompt_ids=ids, prompt_tokens=prompt_tokens)
 
-    def start(self, num_rows: int) -> int:
-        """The position of the first row. No engine echoes it, but the rows always end before the last token."""
-        start = self.num_tokens - 1 - num_rows
-        if not 0 <= start <= self.prompt_tokens:
-            raise InputError(
-                f"routed_experts has {num_rows} rows, but {self.prompt_tokens} prompt and {self.output_tokens} "
-                f"generated tokens need {self.num_tokens - 1}, or {max(self.output_tokens - 1, 0)} at least with a "
-                "start offset: is the model's shape right?"
-            )
-        return start
-
     def token_ids(self) -> NDArray[np.int32] | None:
         if self.prompt_ids is None or self.output_ids is None:
             return None
@@ -79,18 +84,41 @@ class Choice:
 
     def policy_version(self, start: int) -> str | NDArray[np.int64] | None:
         """The engine's text, or a number for each row where the weights changed on the way."""
-        if self.versions is None or isinstance(self.versions, str):
+        if not self.prompt_versions and (self.versions is None or isinstance(self.versions, str)):
             return self.versions
-        spans = sequence("weight_versions", self.versions)
-        texts = [validation.label("a weight version", member(span, "version")) for span in spans]
-        if len(set(texts)) < 2 or not all(text.isascii() and text.isdigit() and len(text) < 19 for text in texts):
-            return ",".join(dict.fromkeys(texts)) or None
+        spans = self._sampling_spans()
+        if not self.recomputed_rows():
+            spans += _spans("prefill_weight_versions", self.prompt_versions or ())
+        texts = list(dict.fromkeys(text for text, _, _ in spans))
+        numbers = {text: int(text) for text in texts if text.isascii() and text.isdigit() and len(text) < 19}
+        if len(texts) < 2 or not numbers:
+            return ",".join(texts) or None
         by_row = np.full(self.num_tokens, UNKNOWN, np.int64)
-        for span, text in zip(spans, texts, strict=True):
-            first, end = (count(f"a weight version's {name}", member(span, name)) for name in ("start", "end"))
-            # Output token j was sampled by the forward pass of row P + j - 1, and the first one by the prompt's.
-            by_row[self.prompt_tokens + first - 1 if first else 0 : self.prompt_tokens + end - 1] = int(text)
+        for text, first, end in spans:
+            by_row[first:end] = numbers.get(text, UNKNOWN)
         return by_row[start : self.num_tokens - 1]
+
+    def recomputed_rows(self) -> int:
+        """How many rows, from position 0, may have been computed by newer weights than those that sampled from them."""
+        return max((first for _, first, _ in self._sampling_spans()), default=0) if self.retracted else 0
+
+    def _sampling_spans(self) -> list[tuple[str, int, int]]:
+        """By row: output token j was sampled by the pass of row P + j - 1, and the first one by the prompt's."""
+        if isinstance(self.versions, str):
+            return [(self.versions, 0, self.num_tokens)]
+        shift, spans = self.prompt_tokens - 1, _spans("weight_versions", first_of(self.versions, ()))
+        return [(text, first + shift if first else 0, end + shift) for text, first, end in spans]
+
+
+def _spans(name: str, value: Any) -> list[tuple[str, int, int]]:
+    return [
+        (
+            validation.label("a weight version", member(span, "version")),
+            count("a weight version's start", member(span, "start")),
+            count("a weight version's end", member(span, "end")),
+        )
+        for span in sequence(name, value)
+    ]
 
 
 def member(owner: Any, *path: str) -> Any:

@@ -1,12 +1,13 @@
 """A reply's base64 as an array, and how large a reply may be."""
 
+import io
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pybase64
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from routelake.errors import InputError
@@ -14,12 +15,7 @@ from routelake.lake.shape import ModelShape
 
 LIMIT_TOKENS = 1 << 20
 _OTHER_BYTES_PER_TOKEN = 512  # text, token ids and logprobs
-_NPY_MAGIC = b"\x93NUMPY"
 _MAX_NPY_HEADER = 4096
-_NPY_HEADER = re.compile(
-    rb"\{\s*'descr':\s*(?P<descr>.*?),\s*'fortran_order':\s*(?P<fortran>True|False),\s*"
-    rb"'shape':\s*\((?P<shape>(?:[0-9]{1,20}(?:, ?|(?=\))))*)\),?\s*\}\s*"
-)
 
 
 def reply_limit(shape: ModelShape, id_bytes: int = 4) -> int:
@@ -42,28 +38,26 @@ def decode_base64(payload: Any, shape: ModelShape) -> NDArray[np.uint8]:
 
 
 def is_npy(data: NDArray[np.uint8]) -> bool:
-    return data[: len(_NPY_MAGIC)].tobytes() == _NPY_MAGIC
+    return data[: len(npy.MAGIC_PREFIX)].tobytes() == npy.MAGIC_PREFIX
 
 
 def read_npy(data: NDArray[np.uint8]) -> NDArray[Any]:
     """A view of the integer array in `.npy` bytes. Nothing is allocated on the header's word."""
-    head = data[:_MAX_NPY_HEADER].tobytes()
     if not is_npy(data):
         raise InputError("routed_experts is not a .npy array, as vLLM sends")
-    first = 10 if head[6:7] == b"\x01" else 12
-    end = first + int.from_bytes(head[8:first], "little")
-    header = _NPY_HEADER.fullmatch(head[first:end]) if end <= len(head) else None
-    if not header:
-        raise InputError("the .npy header of routed_experts is damaged")
-    descr = header["descr"].decode("latin1")
-    if not re.fullmatch(r"'[<>|][iu][1248]'", descr):
-        held = "Python objects" if "O" in descr else descr[:40]
-        raise InputError(f"routed_experts must hold integers, not {held}")
-    dtype, sizes = np.dtype(descr[1:-1]), [int(size) for size in re.findall(rb"[0-9]+", header["shape"])]
+    head = io.BytesIO(data[:_MAX_NPY_HEADER].data)
+    try:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(head)
+    except Exception as error:  # it parses a Python literal, and passes on whatever that raises
+        raise InputError("the .npy header of routed_experts is damaged") from error
+    sizes, body = [int(size) for size in shape], data[head.tell() :]
+    if dtype.kind not in "iu":
+        raise InputError(f"routed_experts must hold integers, not {'Python objects' if dtype.hasobject else dtype}")
     if len(sizes) != 3:
         raise InputError(f"routed_experts must have the shape [rows, layers, top-k], not {sizes[:8]}")
-    if math.prod(sizes) * dtype.itemsize != len(data) - end or max(sizes) >= 2**31:
+    if math.prod(sizes) * dtype.itemsize != len(body) or not all(0 <= size < 2**31 for size in sizes):
         raise InputError(
-            f"the .npy header of routed_experts claims {dtype.name} {sizes}, but {len(data) - end:,} bytes follow it"
+            f"the .npy header of routed_experts claims {dtype.name} {sizes}, but {len(body):,} bytes follow it"
         )
-    return data[end:].view(dtype).reshape(sizes, order="F" if header["fortran"] == b"True" else "C")
+    return body.view(dtype).reshape(sizes, order="F" if fortran_order else "C")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from routelake.errors import InputError
 from routelake.ingest.engines import choice as fields
-from routelake.ingest.engines.choice import FIELD, Choice, count, first_of, member, sequence
+from routelake.ingest.engines.choice import FIELD, CacheHit, Choice, count, first_of, member, sequence
 from routelake.ingest.engines.payload import decode_base64, is_npy
 from routelake.lake.shape import ModelShape
 
@@ -52,7 +52,11 @@ def read(reply: Any, shape: ModelShape) -> list[Choice]:
                 "set return_meta_info=true in a chat request, or use /generate"
             )
         if not (counts := fields.token_counts(reply, prompt_ids, output_ids)):
-            raise InputError("the reply has neither usage nor token ids, so the rows cannot be placed")
+            raise InputError(
+                "the reply has neither usage nor token ids, so the rows cannot be placed: "
+                "for a stream, set stream_options.include_usage=true"
+            )
+        extension, cached = member(reply, "sglext"), member(reply, "usage", "prompt_tokens_details", "cached_tokens")
         read.append(
             Choice(
                 request_id=request_id,
@@ -65,7 +69,9 @@ def read(reply: Any, shape: ModelShape) -> list[Choice]:
                 logprobs=logprobs,
                 cached_tokens=fields.cached_tokens(reply),
                 finish_reason=finish_reason,
-                versions=_versions(member(reply, "metadata")),
+                cache_hit=_cache_hit(member(extension, "cached_tokens_details"), cached, counts[0]),
+                speculated=bool(member(extension, "spec_tokens_details")),
+                **_versions(member(reply, "metadata")),
             )
         )
     return read
@@ -84,6 +90,8 @@ def _from_meta_info(
     scored_ids = _columns(meta, "input_token_logprobs")[1]
     if prompt_ids is None and scored_ids and len(scored_ids) == prompt_tokens:  # with logprob_start_len=0
         prompt_ids = scored_ids
+    cached = member(meta, "cached_tokens")
+    retracted = bool(member(meta, "num_retractions") or member(meta, "total_retractions"))
     return Choice(
         request_id=request_id,
         index=index,
@@ -94,9 +102,13 @@ def _from_meta_info(
         prompt_ids=prompt_ids,
         output_ids=first_of(sampled_ids, output_ids),
         logprobs=first_of(own_logprobs, logprobs),
-        cached_tokens=count("cached_tokens", member(meta, "cached_tokens") or 0),
+        cached_tokens=count("cached_tokens", cached or 0),
         finish_reason=finish_reason,
-        versions=_versions(meta),
+        # What a retracted request found in the cache the second time is not counted.
+        cache_hit=_cache_hit(member(meta, "cached_tokens_details"), None if retracted else cached, prompt_tokens),
+        retracted=retracted,
+        speculated=bool(member(meta, "spec_verify_ct")),
+        **_versions(meta),
     )
 
 
@@ -110,15 +122,28 @@ def _columns(meta: Any, name: str) -> tuple[list[Any] | None, list[Any] | None]:
         raise InputError(f"{name} must be a list of (logprob, token id, text)") from error
 
 
-def _versions(owner: Any) -> Any:
-    version = member(owner, "weight_version")
-    return member(owner, "weight_versions") or (None if version is None else str(version))
+def _versions(owner: Any) -> dict[str, Any]:
+    version, spans = member(owner, "weight_version"), member(owner, "weight_versions")
+    return {
+        "versions": spans or (None if version is None else str(version)),
+        "prompt_versions": member(owner, "prefill_weight_versions"),
+        "cuts_drafts": spans is not None,  # SGLang did so for months before it began to send spans
+    }
+
+
+def _cache_hit(details: Any, cached_tokens: Any, prompt_tokens: int) -> CacheHit:
+    """A hit is served by the device first, then by the host, then by storage, which is named only where it is on."""
+    device, host, storage = (
+        count(f"cached_tokens_details.{tier}", member(details, tier) or 0) for tier in ("device", "host", "storage")
+    )
+    stop = max(count("cached_tokens", first_of(cached_tokens, prompt_tokens)), device + host + storage)
+    return CacheHit(stop, device if host or storage else stop, bool(host) or member(details, "storage") is not None)
 
 
 def _experts(payload: Any, finish_reason: Any, shape: ModelShape) -> NDArray[Any] | None:
+    if finish_reason == "abort" and not payload:  # empty text, where it was aborted in the queue
+        return None
     if payload is None:
-        if finish_reason == "abort":
-            return None
         raise fields.no_routing(REMEDY)
     data = decode_base64(payload, shape)
     if is_npy(data):

@@ -1,9 +1,11 @@
 """vLLM's replies: chat, completions, /inference/v1/generate, and `RequestOutput`.
 
 Each choice holds base64 of a `.npy` array [N - 1 - start, all layers, K]; offline it holds the array itself.
+Release 0.21 sends the prompt's rows once, beside the choices, and all rows as nested lists.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from routelake.ingest.engines.payload import decode_base64, read_npy
 from routelake.lake.shape import ModelShape
 
 REMEDY = "start vLLM with --enable-return-routed-experts"
+_PROMPT_FIELD = "prompt_routed_experts"
 
 
 def id_bytes(shape: ModelShape) -> int:
@@ -31,10 +34,35 @@ def recognizes(reply: Any) -> bool:
 
 
 def read(reply: Any, shape: ModelShape) -> list[Choice]:
-    if member(reply, "outputs") is not None:
-        return _read_request_output(reply, shape)
+    choices = (_read_json if member(reply, "outputs") is None else _read_request_output)(reply, shape)
+    if member(reply, "kv_transfer_params", "do_remote_prefill"):  # what the decode server is to be told
+        choices = [replace(choice, only_prefill=choice.output_tokens < 2) for choice in choices]
+    if _PROMPT_FIELD in reply if isinstance(reply, dict) else hasattr(reply, _PROMPT_FIELD):
+        payload = member(reply, _PROMPT_FIELD)
+        one_prompt = member(reply, "outputs") is not None or fields.has_one_prompt(reply)  # else, whose are they?
+        prompt_rows = _array(payload, shape) if payload is not None and one_prompt else None
+        choices = [_after_prompt_rows(prompt_rows, choice) for choice in choices]
+    return choices
+
+
+def _after_prompt_rows(prompt_rows: NDArray[Any] | None, choice: Choice) -> Choice:
+    """The choice's own rows start at P. There may be one for the last token, which was never forwarded, or too few."""
+    own, wanted = choice.experts, max(choice.output_tokens - 1, 0)
+    if own is None or len(own) > choice.output_tokens:
+        return choice
+    parts = [part for part in (prompt_rows, own[:wanted]) if part is not None and len(part)]
+    if not parts:
+        return replace(choice, experts=own[:0])
+    if parts[0].shape[1:] != parts[-1].shape[1:]:
+        raise InputError(f"{_PROMPT_FIELD} is {list(parts[0].shape)}, which does not go with {list(own.shape)}")
+    if len(own) < wanted:
+        parts.append(np.full((wanted - len(own), *parts[0].shape[1:]), -1, np.int8))
+    return replace(choice, experts=np.concatenate(parts)[: None if choice.output_tokens else -1])
+
+
+def _read_json(reply: Any, shape: ModelShape) -> list[Choice]:
     choices = fields.choices_of(reply)
-    experts = [_experts(choice, shape) for choice in choices]
+    experts = [_experts(reply, choice, shape) for choice in choices]
     prompts = [first_of(member(choice, "prompt_token_ids"), member(reply, "prompt_token_ids")) for choice in choices]
     counts = [
         fields.token_counts(reply, prompt, member(choice, "token_ids"))
@@ -76,7 +104,7 @@ def _read_request_output(reply: Any, shape: ModelShape) -> list[Choice]:
                 request_id=member(reply, "request_id"),
                 index=fields.index_of(output, number, len(outputs)),
                 payload=member(output, FIELD),
-                experts=_experts(output, shape),
+                experts=_experts(reply, output, shape),
                 prompt_tokens=len(prompt_ids),
                 output_tokens=len(output_ids),
                 prompt_ids=prompt_ids,
@@ -101,12 +129,18 @@ def _own_logprobs(by_position: Any, output_ids: Sequence[Any]) -> list[Any] | No
         raise InputError("logprobs must map token ids to logprobs, once for each generated token") from error
 
 
-def _experts(choice: Any, shape: ModelShape) -> NDArray[Any] | None:
+def _experts(reply: Any, choice: Any, shape: ModelShape) -> NDArray[Any] | None:
     payload = member(choice, FIELD)
     if payload is None:
+        if member(reply, _PROMPT_FIELD) is not None:  # a choice of one token has no rows of its own
+            return np.empty(0, np.int8)
         if member(choice, "finish_reason") == "abort":
             return None
         raise fields.no_routing(REMEDY)
+    return _array(payload, shape)
+
+
+def _array(payload: Any, shape: ModelShape) -> NDArray[Any]:
     if isinstance(payload, np.ndarray | list):
         return np.atleast_1d(validation.array(FIELD, payload, "iu"))
     return read_npy(decode_base64(payload, shape))

@@ -9,7 +9,7 @@ from pathlib import Path
 from routelake.errors import InputError
 from routelake.ingest.files.fastdeploy_store import LAYER_FILE, SUFFIX
 
-_REPLY_FILE = re.compile(r".*\.(json|jsonl|ndjson)(\.gz)?", re.IGNORECASE | re.DOTALL)
+_REPLY_FILE = re.compile(r".*\.(json|jsonl|ndjson|sse)(\.gz)?", re.IGNORECASE | re.DOTALL)
 _URL = re.compile(r"[a-z][a-z0-9+]+:/")  # as a Path leaves it
 
 
@@ -40,7 +40,7 @@ def list_items(paths: Iterable[str | os.PathLike[str]]) -> Listing:
                 file for file in files if file is path or file.suffix == SUFFIX or _REPLY_FILE.fullmatch(file.name)
             ]
             if not known:
-                raise InputError(f"{path} holds no .json, .jsonl, .ndjson (also as .gz) or .pdtensor files")
+                raise InputError(f"{path} holds no .json, .jsonl, .ndjson, .sse (also as .gz) or .pdtensor files")
             ignored += sorted(set(files) - set(known))
             for file in known:
                 owner = file.parent if LAYER_FILE.fullmatch(file.name) else file

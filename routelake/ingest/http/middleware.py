@@ -1,57 +1,53 @@
 """An ASGI middleware that stores each reply's routing, and sends its key in its place."""
 
 import asyncio
-import json
 import logging
 import os
-import re
-import time
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from routelake import validation
 from routelake.errors import InputError, RouteLakeError
-from routelake.ingest.engines.choice import STREAMED, member
-from routelake.ingest.http.headers import ERROR_HEADER, flag, integer, read_tags
+from routelake.ingest.engines.choice import member
+from routelake.ingest.http.asgi import (
+    ROUTES_WITH_ROUTING,
+    ROUTES_WITHOUT_ROUTING,
+    App,
+    Message,
+    Receive,
+    Scope,
+    Send,
+    posts_to,
+    send_error,
+)
+from routelake.ingest.http.exchange import Exchange, with_error
+from routelake.ingest.http.headers import flag, integer, read_tags
 from routelake.ingest.http.reply_storer import ReplyStorer
-from routelake.ingest.prepared_append import Tags
+from routelake.ingest.replies import UNROUTED_API
 from routelake.ingest.runs import open_run
+from routelake.ingest.tally import Tally, logger
 from routelake.lake.run import Run
 from routelake.models.config import read_shape
 
-Message = MutableMapping[str, Any]
-Scope = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Scope, Receive, Send], Awaitable[None]]
-
-logger = logging.getLogger("routelake")
-
 DEFAULT_TIMEOUT = 30.0
-_ROUTES = ("/chat/completions", "/v1/completions", "/generate")
-_MAX_REQUEST_BYTES = 16 << 20  # a million token ids; a larger request holds images
-_WARNING_SECONDS = 10.0
-_LENGTH_HEADERS = (b"content-length", b"transfer-encoding")
 
 
-def is_generation(scope: Scope) -> bool:
-    return scope["type"] == "http" and scope["method"] == "POST" and str(scope["path"]).rstrip("/").endswith(_ROUTES)
-
-
-async def send_error(send: Send, status: int, message: str) -> None:
-    """In the shape that the `openai` client reads."""
-    body = json.dumps({"error": {"message": f"routelake: {message}", "type": "routelake", "code": status}}).encode()
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+@dataclass(frozen=True)
+class MiddlewareStats:
+    stored_replies: int
+    unstored_replies: int
+    missing_rows: int  # of the stored replies
 
 
 class RoutingMiddleware:
     """For vLLM's `--middleware routelake.ingest.RoutingMiddleware`, or around any ASGI app.
 
     What is not given here comes from the environment: ROUTELAKE_LAKE, ROUTELAKE_RUN and ROUTELAKE_MODEL for the run,
-    and ROUTELAKE_WAIT, ROUTELAKE_TIMEOUT, ROUTELAKE_ONLY_LAST_TURN and ROUTELAKE_MAX_BYTES.
+    and ROUTELAKE_WAIT, ROUTELAKE_TIMEOUT, ROUTELAKE_ONLY_LAST_TURN, ROUTELAKE_MAX_BYTES and ROUTELAKE_HOST_CACHE.
     """
 
     def __init__(
@@ -63,27 +59,50 @@ class RoutingMiddleware:
         timeout: float | None = None,
         only_last_turn: bool | None = None,
         max_bytes: int | None = None,
+        host_cache: bool | None = None,
     ) -> None:
         # Nothing may raise here: Starlette builds its middleware at the first event, and uvicorn takes an error at
         # that point for an app without a lifespan, and serves on.
         self.app = app
         self._run = run
-        self._given = {"wait": wait, "timeout": timeout, "only_last_turn": only_last_turn, "max_bytes": max_bytes}
+        self._given = {
+            "wait": wait,
+            "timeout": timeout,
+            "only_last_turn": only_last_turn,
+            "max_bytes": max_bytes,
+            "host_cache": host_cache,
+        }
         self._storer: ReplyStorer | None = None
         self._opening = asyncio.Lock()
-        self._warned: dict[str, tuple[float, int]] = {}  # by kind: when, and how many were held back since
+        self._failures = Tally()
+        self._stored: Counter[str] = Counter()
+
+    @property
+    def stats(self) -> MiddlewareStats:
+        failures = sum(self._failures.counts().values())
+        return MiddlewareStats(self._stored["replies"], failures, self._stored["missing_rows"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._lifespan(scope, receive, send)
-        if not is_generation(scope):
+        if posts_to(scope, ROUTES_WITHOUT_ROUTING):
+            return await self.app(scope, receive, partial(self._send_unrouted, send))
+        if not posts_to(scope, ROUTES_WITH_ROUTING):
             return await self.app(scope, receive, send)
         try:
             tags = read_tags(scope["headers"])
         except InputError as error:  # before the engine spends anything on it
             return await send_error(send, 400, str(error))
-        exchange = _Exchange(self, scope, tags, receive, send)
-        return await self.app(scope, exchange.receive, exchange.send)
+        exchange = Exchange(partial(self._open, scope), self._failures, tags, receive, send)
+        try:
+            return await self.app(scope, exchange.receive, exchange.send)
+        finally:
+            await exchange.end_stream()
+
+    async def _send_unrouted(self, send: Send, message: Message) -> None:
+        if message["type"] == "http.response.start" and message["status"] == 200:
+            message = with_error(message, InputError(UNROUTED_API), self._failures)
+        await send(message)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         startup = [await receive()]
@@ -98,6 +117,9 @@ class RoutingMiddleware:
         async def flush_first(message: Message) -> None:
             if message["type"].startswith("lifespan.shutdown") and self._storer:
                 storer, self._storer = self._storer, None
+                if (stats := self.stats).unstored_replies or stats.missing_rows:
+                    summary = "routelake: in all, %d replies were stored and %d were not; %d rows are missing"
+                    logger.warning(summary, stats.stored_replies, stats.unstored_replies, stats.missing_rows)
                 try:
                     await asyncio.to_thread(storer.close)
                 except RouteLakeError as error:
@@ -110,6 +132,7 @@ class RoutingMiddleware:
         """At start-up; or with the first reply, under a server that sends no lifespan events."""
         async with self._opening:
             if self._storer is None:
+                _join_vllms_log()
                 self._storer = await asyncio.to_thread(self._new_storer, member(scope, "app", "state", "args", "model"))
             return self._storer
 
@@ -125,6 +148,8 @@ class RoutingMiddleware:
             "timeout": validation.seconds("timeout", setting("timeout", _number, DEFAULT_TIMEOUT)),
             "only_last_turn": setting("only_last_turn", flag, False),
             "max_bytes": setting("max_bytes", integer, None),
+            "host_cache": setting("host_cache", flag, False),
+            "counts": self._stored,
         }
         if self._run:
             return ReplyStorer(self._run, **options)
@@ -137,87 +162,13 @@ class RoutingMiddleware:
                 model = served_model
         return ReplyStorer(open_run(lake, name, model, "set ROUTELAKE_MODEL"), **options)
 
-    def _warn(self, kind: str, message: str) -> None:
-        """A server that is set up wrongly fails on every reply, so the log gets a few of them and a count."""
-        last, held_back = self._warned.get(kind, (-_WARNING_SECONDS, 0))
-        if time.monotonic() - last < _WARNING_SECONDS:
-            self._warned[kind] = last, held_back + 1
-        else:
-            self._warned[kind] = time.monotonic(), 0
-            more = f" (and {held_back} more since the last warning)" if held_back else ""
-            logger.warning("routelake: a reply's routing was not stored: %s%s", message, more)
 
-
-class _Exchange:
-    """One request and its reply. A JSON reply is held until it is whole; any other goes through as it comes."""
-
-    def __init__(self, owner: RoutingMiddleware, scope: Scope, tags: Tags, receive: Receive, send: Send) -> None:
-        self._owner = owner
-        self._scope = scope
-        self._tags = tags
-        self._receive = receive
-        self._send = send
-        self._request: list[bytes] = []
-        self._request_room = _MAX_REQUEST_BYTES if scope["path"].rstrip("/").endswith("/generate") else 0
-        self._held: tuple[Message, ReplyStorer] | None = None  # the reply's start
-        self._chunks: list[bytes] = []
-        self._size = 0
-
-    async def receive(self) -> Message:
-        message = await self._receive()
-        if body := message.get("body"):
-            self._request_room -= len(body)
-            if self._request_room >= 0:
-                self._request.append(body)
-            else:
-                self._request.clear()
-        return message
-
-    async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            return await self._start(message)
-        if self._held is None:
-            return await self._send(message)
-        (start, storer), more = self._held, message.get("more_body", False)
-        self._chunks.append(message.get("body", b""))
-        self._size += len(self._chunks[-1])
-        if more and self._size <= storer.max_bytes:
-            return None
-        self._held, chunks, self._chunks = None, self._chunks, []
-        try:
-            storer.check_size(self._size)
-            chunks = [await storer.store(chunks, self._request, self._tags)]
-        except Exception as error:  # whatever went wrong, the caller gets the engine's reply
-            await self._send(self._with_error(start, error))
-        else:
-            headers = [header for header in start.get("headers", ()) if header[0].lower() not in _LENGTH_HEADERS]
-            await self._send({**start, "headers": [*headers, (b"content-length", b"%d" % len(chunks[0]))]})
-        for number, chunk in enumerate(chunks, 1):
-            await self._send({"type": "http.response.body", "body": chunk, "more_body": more or number < len(chunks)})
-        return None
-
-    async def _start(self, start: Message) -> None:
-        headers = {name.lower(): value.lower() for name, value in start.get("headers", ())}
-        kind = headers.get(b"content-type", b"")
-        if kind.startswith(b"text/event-stream"):
-            self._owner._warn("stream", STREAMED)
-        if start["status"] != 200 or not kind.startswith(b"application/json"):
-            return await self._send(start)
-        try:
-            storer = await self._owner._open(self._scope)
-            storer.check_size(int(headers.get(b"content-length", 0)))
-            if headers.get(b"content-encoding", b"identity") != b"identity":
-                raise InputError("the reply is compressed already: put the compression outside this middleware")
-        except Exception as error:
-            return await self._send(self._with_error(start, error))
-        self._held = start, storer
-        return None
-
-    def _with_error(self, start: Message, error: Exception) -> Message:
-        cause = str(error) if isinstance(error, RouteLakeError) else repr(error)
-        line = re.sub("[^ -~]", lambda found: found[0].encode("unicode_escape").decode(), cause)[:1000].strip()
-        self._owner._warn(type(error).__name__, line)
-        return {**start, "headers": [*start.get("headers", ()), (ERROR_HEADER, line.encode())]}
+def _join_vllms_log() -> None:
+    """vLLM's server raises the root logger and its handlers to ERROR, and writes its own lines through others."""
+    if handlers := logging.getLogger("vllm").handlers:
+        logger.setLevel(logger.level or logging.WARNING)
+        if not logger.handlers:
+            logger.handlers, logger.propagate = list(handlers), False
 
 
 def _number(name: str, text: str) -> float:

@@ -8,8 +8,8 @@ import httpx
 from starlette.requests import ClientDisconnect, Request
 
 from routelake.errors import InputError
+from routelake.ingest.http.asgi import ROUTES_WITH_ROUTING, Receive, Scope, Send, posts_to, send_error
 from routelake.ingest.http.headers import PREFIX
-from routelake.ingest.http.middleware import Receive, Scope, Send, is_generation, send_error
 
 logger = logging.getLogger("routelake")
 
@@ -76,7 +76,7 @@ class Forwarder:
         if not scope["raw_path"].startswith(b"/"):
             return await send_error(send, 400, "the request's target must be a path")
         headers = [header for header in _end_to_end(scope["headers"]) if not header[0].startswith(PREFIX)]
-        if is_generation(scope):
+        if posts_to(scope, ROUTES_WITH_ROUTING):
             headers = [header for header in headers if header[0] != b"accept-encoding"]
             headers.append((b"accept-encoding", b"identity"))
         target = self._base + scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")

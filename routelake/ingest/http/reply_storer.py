@@ -3,26 +3,41 @@
 import asyncio
 import json
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 from routelake.errors import InputError, StorageError
-from routelake.ingest.engines.choice import Choice, first_of, member
 from routelake.ingest.engines.payload import reply_limit
-from routelake.ingest.http.body import Body
-from routelake.ingest.prepared_append import Tags
-from routelake.ingest.replies import earlier_turns, prepare_all, read_choices, with_prompts
+from routelake.ingest.engines.request_body import with_request
+from routelake.ingest.http.stream_tap import StreamTap
+from routelake.ingest.prepared_append import PreparedAppend, Tags
+from routelake.ingest.replies import earlier_turns, prepare_all, read_choices
+from routelake.ingest.reply_body import ReplyBody
+from routelake.ingest.wrong_rows.row_checker import checker_of
 from routelake.lake.run import Run
 
 _DECODERS = 2  # more would only take turns on the GIL, at the event loop's expense
 
 
 class ReplyStorer:
-    def __init__(self, run: Run, wait: bool, timeout: float, only_last_turn: bool, max_bytes: int | None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        wait: bool,
+        timeout: float,
+        only_last_turn: bool,
+        max_bytes: int | None,
+        host_cache: bool,
+        counts: Counter[str],
+    ) -> None:
+        checker_of(run).host_cache.in_use |= host_cache
         self.max_bytes = max_bytes or reply_limit(run.shape)
         self._run = run
         self._writer = run.writer()
+        self._counts = counts
         self._wait = wait
         self._timeout = timeout
         self._only_last_turn = only_last_turn
@@ -35,17 +50,18 @@ class ReplyStorer:
         if size > self.max_bytes:
             raise InputError(f"the reply is past the limit of {self.max_bytes:,} bytes")
 
-    async def store(self, chunks: Sequence[bytes], request: Sequence[bytes], tags: Tags) -> bytes:
-        """The reply with keys in place of its routing."""
+    async def store(self, reply: Sequence[bytes] | StreamTap, request: Sequence[bytes], tags: Tags) -> bytes:
+        """The reply with keys in place of its routing. A stream has been passed on already, and gives no bytes."""
         try:
             async with asyncio.timeout(self._timeout):
-                shortened, earlier = await asyncio.wrap_future(
-                    self._decoders.submit(self._append, chunks, request, tags)
+                shortened, appends, earlier = await asyncio.wrap_future(
+                    self._decoders.submit(self._append, reply, request, tags)
                 )
                 if self._wait or earlier:
                     await _shared(self._flush_soon(earlier))
         except TimeoutError as error:
             raise StorageError(f"the lake did not take it within {self._timeout:g} s") from error
+        self._counts.update(replies=1, missing_rows=sum(sum(each.missing.values()) for each in appends))
         return shortened
 
     def close(self) -> None:
@@ -53,15 +69,23 @@ class ReplyStorer:
         self._flusher.shutdown(wait=False)
         self._writer.close()
 
-    def _append(self, chunks: Sequence[bytes], request: Sequence[bytes], tags: Tags) -> tuple[bytes, list[str]]:
-        body = Body(b"".join(chunks))
-        choices = _with_prompts_of(request, read_choices(body.reply, self._run.shape))
-        turns = prepare_all(self._run, choices, tags)
-        earlier = earlier_turns(turns) if self._only_last_turn else []
-        for turn in turns:
-            turn.append_to(self._writer)
-        keys = [{"run": self._run.name, "request_id": turn.request_id} for turn in turns]
-        return body.replace(zip((choice.payload for choice in choices), keys, strict=True)), earlier
+    def _append(
+        self, reply: Sequence[bytes] | StreamTap, request: Sequence[bytes], tags: Tags
+    ) -> tuple[bytes, list[PreparedAppend], list[str]]:
+        if isinstance(reply, StreamTap):
+            body, whole = None, reply.replies()
+        else:
+            body = ReplyBody(b"".join(reply))
+            whole = body.reply
+        choices = with_request(read_choices(whole, self._run.shape), _parsed(request))
+        appends = prepare_all(self._run, choices, tags)
+        earlier = earlier_turns(appends) if self._only_last_turn else []
+        for each in appends:
+            each.append_to(self._writer)
+            each.warn(self._run)
+        keys = [{"run": self._run.name, "request_id": each.request_id} for each in appends]
+        shortened = body.replace(zip((choice.payload for choice in choices), keys, strict=True)) if body else b""
+        return shortened, appends, earlier
 
     def _flush_soon(self, earlier: list[str]) -> Future[None]:
         """All replies that arrive during one commit share the next, and hold no thread while they wait."""
@@ -87,13 +111,8 @@ async def _shared(future: Future[None]) -> None:
     await asyncio.shield(wrapped)
 
 
-def _with_prompts_of(request: Sequence[bytes], choices: list[Choice]) -> list[Choice]:
-    """The /generate routes take the prompt as ids, and do not send it back. With images, the engine adds to them."""
-    if request and any(choice.prompt_ids is None for choice in choices):
-        with suppress(ValueError, RecursionError):
-            asked = json.loads(b"".join(request))
-            filled = with_prompts(choices, first_of(member(asked, "input_ids"), member(asked, "token_ids")))
-            for choice in filled:
-                choice.token_ids()
-            return filled
-    return choices
+def _parsed(request: Sequence[bytes]) -> dict[str, Any] | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(asked := json.loads(b"".join(request)), dict):
+            return asked
+    return None

@@ -16,10 +16,11 @@ from hypothesis.extra import numpy as arrays
 import routelake
 from routelake import InputError, ModelShape
 from routelake.ingest.engines.payload import read_npy
-from routelake.ingest.files import json_records, pdtensor
-from routelake.ingest.http.body import Body
+from routelake.ingest.files import json_records, pdtensor, text_chunks
 from routelake.ingest.prepared_append import Tags
 from routelake.ingest.replies import prepare_all, read_choices
+from routelake.ingest.reply_body import ReplyBody
+from routelake.ingest.wrong_rows.overshoot import place_rows
 from tests.ingest.samples import SMALL, Sample, npy
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -57,7 +58,7 @@ def test_any_routing_survives_its_engines_encoding(route, shape, prompt, output,
     (choice,) = read_choices(json.dumps(reply), shape)
     layers = slice(None) if route == "fastdeploy" else list(shape.moe_layers)
     np.testing.assert_array_equal(choice.experts[:, layers], sample.experts[start:])
-    assert choice.start(len(choice.experts)) == start
+    assert place_rows(choice, len(choice.experts), ()) == (start, True)
     assert choice.token_ids().tolist() == sample.prompt + sample.output
 
 
@@ -119,7 +120,7 @@ def test_records_are_the_same_wherever_the_chunks_end(objects, indent, newline, 
     texts = [json.dumps(each, indent=indent, ensure_ascii=False) for each in objects]
     text = "[" + ",\n\n".join(texts) + "]" if array else "\n\n".join(texts)
     file = io.BufferedReader(io.BytesIO(text.replace("\n", newline).encode(encoding)))
-    with patch.object(json_records, "_CHUNK", chunk):
+    with patch.object(json_records, "CHUNK", chunk), patch.object(text_chunks, "CHUNK", chunk):
         found = list(json_records.read_records(file, 1 << 20))
     lines = np.cumsum([1] + [each.count("\n") + 2 for each in texts]).tolist()
     assert found == [json_records.Record(line, each) for line, each in zip(lines, objects, strict=False)]
@@ -130,7 +131,7 @@ def test_records_are_the_same_wherever_the_chunks_end(objects, indent, newline, 
 def test_a_key_replaces_its_payload_and_nothing_else(other, indent, slashes):
     reply = {"text": other, "choices": [{"routed_experts": "QU/D"}, {"routed_experts": "REVG"}]}
     data = json.dumps(reply, indent=indent).encode()
-    body = Body(data.replace(b"QU/D", b"QU\\/D") if slashes else data)
+    body = ReplyBody(data.replace(b"QU/D", b"QU\\/D") if slashes else data)
     payload = body.reply["choices"][0]["routed_experts"]
     assert (payload.encode() if slashes else bytes(payload)) == b"QU/D"
     assert body.replace([(payload, {"run": "r"})]) == data.replace(b'"QU/D"', b'{"run":"r"}')

@@ -3,7 +3,53 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 import routelake
-from tests.ingest.samples import Sample, b64, refusal, stored
+from tests.ingest.samples import Sample, b64, missing, real_sglang, refusal, sglang_reads, stored
+
+
+@pytest.mark.parametrize("name", ["generate", "generate_prefix_hit", "chat", "weights_old_prefix"])
+def test_a_real_reply_is_stored_whole(tiny, caplog, name):
+    reply = real_sglang(name)
+    (routing,) = stored(tiny, reply)
+    np.testing.assert_array_equal(routing.experts[:-1], sglang_reads(reply.get("sglext") or reply["meta_info"]))
+    assert routing.complete and not missing(routing) and routing.token_ids.min() >= 0 and not caplog.text
+
+
+def test_a_real_request_aborted_in_the_queue_is_stored_without_routing(tiny):
+    reply = real_sglang("abort_queued")
+    (routing,) = stored(tiny, reply)
+    assert (routing.token_ids.tolist(), routing.finish_reason) == (reply["prompt_token_ids"], "abort")
+    assert not routing.valid.any()
+
+
+@pytest.mark.parametrize(("older", "expected"), [("1", 1), ("default", -1)])
+def test_cached_rows_keep_the_version_that_computed_them(tiny, older, expected):
+    reply = real_sglang("weights_old_prefix")
+    reply["meta_info"]["prefill_weight_versions"][0]["version"] = older
+    assert stored(tiny, reply)[0].policy_version.tolist() == [expected] * 14 + [2] * 10
+
+
+@pytest.mark.parametrize("options", [{}, {"policy_version": 5}])
+def test_rows_recomputed_under_new_weights_are_missing(tiny, caplog, options):
+    reply = real_sglang("weights_retracted")
+    (routing,) = stored(tiny, reply, **options)
+    assert missing(routing) == list(range(13)) and "13 rows" in caplog.text and "retraction" in caplog.text
+    np.testing.assert_array_equal(routing.experts[13:-1], sglang_reads(reply["meta_info"])[13:])
+    assert routing.policy_version.tolist() == ([5] * 37 if options else [1] * 13 + [2] * 24)
+
+
+def test_a_retraction_under_the_same_weights_and_new_weights_without_one_lose_nothing(tiny):
+    same, in_place = real_sglang("generate"), real_sglang("weights_retracted")
+    same["meta_info"]["num_retractions"], in_place["meta_info"]["num_retractions"] = 2, 0
+    assert [missing(routing) for routing in stored(tiny, [same, in_place])] == [[], []]
+
+
+def test_experts_that_compute_nothing_are_kept_and_their_stand_ins_refused(lake):
+    run = lake.create_run("longcat", routelake.ModelShape(4, 16 + 8, 4))
+    sample, masked = (Sample.make(shape=run.shape) for _ in range(2))
+    masked.experts[masked.experts >= 16] = 0
+    assert "an expert is repeated" in refusal(run, masked.sglang())
+    sample.check(stored(run, sample.sglang())[0])
+    assert sample.experts.max() >= 16
 
 
 @pytest.mark.parametrize("route", ["sglang", "sglang_chat"])

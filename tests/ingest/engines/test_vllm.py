@@ -8,6 +8,8 @@ from openai.types.chat import ChatCompletion
 
 import routelake
 from routelake import ConflictError, ModelShape
+from routelake.ingest import store_reply
+from routelake.lake.write.writer_process import WriterProcess
 from tests.ingest.samples import DATA, Sample, b64, npy, numpy_reads, real, real_bytes, refusal, stored
 
 
@@ -67,6 +69,24 @@ def test_a_reply_without_token_ids_is_placed_by_its_usage(granite):
     assert routing.sampled.sum() == 16
 
 
+@pytest.mark.parametrize("has_ids", [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize("start", [0, 8])
+def test_turns_that_cannot_be_checked_never_make_a_complete_request(run, caplog, has_ids, start):
+    turns = [Sample.make(0).vllm(), Sample.make(1, prompt=11).vllm(start=start)]
+    for turn, (reply, with_ids) in enumerate(zip(turns, has_ids, strict=True)):
+        reply["prompt_token_ids"] = reply["prompt_token_ids"] if with_ids else None
+        (routing,) = stored(run, reply, request_id="t", final=bool(turn))
+    assert not routing.complete and "return_token_ids" in caplog.text
+    run.compact()
+    assert not run.get("t").complete
+
+
+def test_a_single_turn_is_complete_without_token_ids_even_if_stored_twice(run, caplog):
+    for _ in range(2):
+        assert stored(run, Sample.make().vllm() | {"prompt_token_ids": None}, request_id="t")[0].complete
+    assert not caplog.text
+
+
 def several(samples, start=0):
     reply = samples[0].vllm()
     reply["choices"] = [sample.vllm(start=start)["choices"][0] | {"index": n} for n, sample in enumerate(samples)]
@@ -103,6 +123,34 @@ def test_a_list_of_request_outputs_is_stored_without_its_dense_layers(run):
         sample.check(routing)
         assert routing.layers == (1, 2, 3)
         assert routing.logprobs[5:].tolist() == sample.logprobs
+
+
+@pytest.mark.parametrize("with_ids", [True, False])
+@pytest.mark.parametrize("last_rows", [0, 1])
+def test_prompt_rows_in_a_field_of_their_own_go_before_each_choices(run, with_ids, last_rows):
+    samples = [Sample.make(0, output=1), Sample.make(1, output=7)]
+    samples[1].prompt, samples[1].experts[:5] = samples[0].prompt, samples[0].experts
+    reply = several(samples) | {"prompt_routed_experts": samples[0].experts.tolist()}
+    for choice, sample in zip(reply["choices"], samples, strict=True):
+        choice["routed_experts"] = sample.experts[5:].tolist() + sample.experts[:last_rows].tolist()
+        choice["token_ids"] = choice["token_ids"] if with_ids else None
+    for sample, routing in zip(samples, stored(run, reply), strict=True):
+        sample.check(routing, tokens=with_ids)
+
+
+def test_split_rows_that_are_absent_are_missing_and_shift_nothing(run):
+    sample = Sample.make()
+    output = request_output(sample, routed_experts=sample.experts[5:7].astype("i2"))
+    output.prompt_routed_experts = np.concatenate([np.full((2, 3, 2), -1), sample.experts[2:5]])
+    sample.check_all_but(stored(run, output)[0], [0, 1, 7])
+    output.prompt_routed_experts = None
+    sample.check_all_but(stored(run, output, request_id="b")[0], [0, 1, 2, 3, 4, 7])
+
+
+def test_a_writer_process_serves_as_a_writer(run):
+    with WriterProcess(run) as writer:
+        assert store_reply(writer, Sample.make().vllm()) == ["r"]
+    Sample.make().check(run.get("r"))
 
 
 def test_a_weight_version_belongs_to_the_pass_that_sampled_the_token(run):
@@ -148,6 +196,7 @@ def test_a_reply_without_routing_names_the_flag(granite):
 def test_streams_errors_and_unfinished_outputs_are_refused_by_name(granite):
     assert "stream=false" in refusal(granite, (DATA / "vllm" / "chat_stream.sse").read_text())
     assert "stream=false" in refusal(granite, {"object": "chat.completion.chunk", "choices": []})
+    assert "Responses" in refusal(granite, {"object": "response", "output": [], "error": None})
     assert "must be between 0 and the prompt length" in refusal(granite, real("completions_prompt_start_too_big"))
     assert "not finished" in refusal(granite, SimpleNamespace(outputs=[], finished=False))
 

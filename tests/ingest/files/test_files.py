@@ -221,7 +221,7 @@ def test_a_mistake_in_the_command_is_named(cli, tmp_path, options, cause):
 
 def test_a_store_that_fails_stops_the_ingest_and_the_next_one_finishes_it(run, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("routelake.ingest.files.store_files._HELD_BYTES", 1)
-    monkeypatch.setattr("routelake.lake.write.exit_flush.watch", lambda outbox: None)
+    monkeypatch.setattr("routelake.lake.write.exit_flush.watch", lambda *arguments: None)
     (tmp_path / "lake" / "tokens").touch()
     result = ingest(cli, tmp_path, CLEAN)
     assert result.status == 1 and "Stored" not in result.out and "tokens" in result.err

@@ -6,26 +6,26 @@ The base64 never passes through a JSON parser, and every other byte of the reply
 import json
 import re
 from collections.abc import Iterable, Iterator
+from mmap import mmap
 from typing import Any
 
 from routelake.errors import InputError
 from routelake.ingest.engines.choice import FIELD
 
-_NAME = f'"{FIELD}"'.encode()
-_TEXT_VALUE = re.compile(rb'\s*:\s*"')
+PAYLOAD_START = re.compile(rb'"%s"\s*:\s*"' % FIELD.encode())
 
 
-class Body:
+class ReplyBody:
     """`reply` is the parsed JSON, in which each payload is a view of the bytes."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | mmap) -> None:
         self._data = data
         self._spans = list(_find_payloads(data))
         self._payloads: dict[int, tuple[Any, tuple[int, int]]] = {}  # by the payload's id(), which it keeps alive
         outline = self._spliced((span, b'"%d"' % number) for number, span in enumerate(self._spans))
         try:
             # A hook written in Python also lets the event loop have the GIL during a long parse.
-            self.reply = json.loads(outline, object_hook=self._restore)
+            self.reply = json.loads(outline.decode("utf-8-sig", "surrogateescape"), object_hook=self._restore)
         except (ValueError, LookupError, RecursionError) as error:
             raise InputError(f"the reply is not valid JSON: {error}") from error
 
@@ -51,11 +51,11 @@ class Body:
         return b"".join([*parts, self._data[position:]])
 
 
-def _find_payloads(data: bytes) -> Iterator[tuple[int, int]]:
+def _find_payloads(data: bytes | mmap) -> Iterator[tuple[int, int]]:
     """Where the field's text values lie, quotes included. In a message's text, a quote follows a backslash."""
     position = 0
-    while (found := data.find(_NAME, position)) >= 0:
-        position = found + len(_NAME)
-        if data[found - 1 : found] != b"\\" and (value := _TEXT_VALUE.match(data, position)):
-            position = data.find(b'"', value.end()) + 1 or len(data)
-            yield value.end() - 1, position
+    while found := PAYLOAD_START.search(data, position):
+        position = found.end()
+        if data[found.start() - 1 : found.start()] != b"\\":
+            position = data.find(b'"', position) + 1 or len(data)
+            yield found.end() - 1, position
