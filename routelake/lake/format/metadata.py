@@ -61,13 +61,17 @@ class SegmentMetadata(RequestMetadata):
 
     def columns(self) -> dict[str, Any]:
         """The `_stored` fields, checked. The others depend on the arrays, and `build_segment` checks them."""
-        columns = {}
-        for each in _fields(SegmentMetadata):
-            if how := each.metadata:
-                value = getattr(self, each.name)
-                absent = value is None and each.default is None
-                columns[how["column"] or each.name] = how["empty"] if absent else how["check"](each.name, value)
-        return columns
+        return {
+            column: empty if (value := getattr(self, name)) is None and optional else check(name, value)
+            for name, optional, check, column, empty in _STORED
+        }
+
+
+_STORED = [
+    (each.name, each.default is None, how["check"], how["column"] or each.name, how["empty"])
+    for each in fields(SegmentMetadata)
+    if (how := each.metadata)
+]
 
 
 def takes_keywords_of(metadata: type[Tags]) -> Callable[[Function], Function]:

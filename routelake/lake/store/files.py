@@ -9,6 +9,7 @@ from typing import Any
 
 import fsspec
 import fsspec.asyn
+from fsspec.implementations.arrow import ArrowFSWrapper
 
 from routelake.errors import InputError, StorageError
 from routelake.lake.store.base import MissingObjectError, Store, StoredObject, is_temporary, temporary_name
@@ -50,7 +51,9 @@ class FsspecStore(Store):
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes:
         start, end = span or (None, None)
         with self._explained("read", key):
-            return bytes(self._fs.cat_file(self._path(key), start=start, end=end))
+            # fsspec's HDFS fails on a range from 0, for which it opens a stream and then seeks in it.
+            options = {"seekable": True} if span and isinstance(self._fs, ArrowFSWrapper) else {}
+            return bytes(self._fs.cat_file(self._path(key), start=start, end=end, **options))
 
     def put(self, key: str, data: bytes | memoryview) -> None:
         with self._explained("write", key):

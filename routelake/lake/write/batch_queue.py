@@ -249,12 +249,12 @@ class BatchQueue:
     def _send(self, item: QueuedBatch) -> None:
         if item.prepared is None and item.spooled:
             item.prepared = item.spooled.prepared()
-        while item.prepared is None or not self._committer.confirm(item.prepared):
+        while item.prepared is None or not self._committer.confirm(item.prepared, spooled=bool(item.spooled)):
             item.prepared = None
             batch = item.batch or self._load(item)
             if batch is None:
                 return
-            prepared = self._committer.prepare(batch)
+            prepared = self._committer.prepare(batch, spooled=bool(item.spooled))
             with item.lock:
                 item.prepared = prepared
                 if item.spooled:

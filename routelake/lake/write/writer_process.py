@@ -1,5 +1,6 @@
 """A writer in a process of its own: the side that the engine holds. `writer_server` is the other."""
 
+import array
 import asyncio
 import atexit
 import os
@@ -103,12 +104,8 @@ class WriterProcess:
             with suppress(IndexError):
                 channel = idle.pop()
             channel = channel or self._new_channel()
-            if method == "stats":
-                channel.connection.settimeout(_STATS_SECONDS)
             channel.send(message)
-            reply = channel.receive()
-            if method == "stats":
-                channel.connection.settimeout(None)
+            reply = channel.receive(_STATS_SECONDS if method == "stats" else None)
             idle.append(channel)
         except BaseException as error:  # an interrupt too, after which the channel's replies would be out of step
             if channel:
@@ -122,16 +119,18 @@ class WriterProcess:
         return result
 
     def _new_channel(self) -> Channel:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            try:
-                # Not socket.send_fds, which drops its flags. A stopped process may have left the socket full.
-                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, theirs.fileno().to_bytes(4, sys.byteorder)
-                self._control.sendmsg([b"+"], [rights], socket.MSG_DONTWAIT)
-            except OSError:
-                ours.close()
-                raise
-        return Channel(ours)
+        channel, theirs = Channel.new()
+        try:
+            # Not socket.send_fds, which drops its flags. A stopped process may have left the socket full.
+            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", theirs)
+            self._control.sendmsg([b"+"], [rights], socket.MSG_DONTWAIT)
+        except OSError:
+            channel.close()
+            raise
+        finally:
+            for descriptor in theirs:
+                os.close(descriptor)
+        return channel
 
     def _answer_without_process(self, method: str, error: BaseException) -> Any:
         """Answer as a closed `Writer` would, from the outcome that the process left as it ended."""

@@ -30,9 +30,11 @@ class _Server:
 
     def accept(self, control: socket.socket) -> None:
         with suppress(OSError):
-            while (received := socket.recv_fds(control, 1, 1))[0]:
-                for descriptor in received[1]:
-                    _in_thread(self._serve, Channel(socket.socket(fileno=descriptor)))
+            while (received := socket.recv_fds(control, 1, 2))[0]:
+                if len(descriptors := received[1]) == 2:
+                    _in_thread(self._serve, Channel(*descriptors))
+                elif descriptors:  # this process may open no more, and the caller gets an error
+                    os.close(descriptors[0])
 
     def wind_up(self) -> tuple[WriterStats, RouteLakeError | None]:
         """Commit, or else spool. Go on while commits land, or while the spool lacks something."""

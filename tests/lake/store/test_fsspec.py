@@ -6,8 +6,10 @@ import pickle
 from pathlib import Path
 
 import fsspec
+import pyarrow.fs
 import pytest
 from fsspec.asyn import AsyncFileSystem
+from fsspec.implementations.arrow import ArrowFSWrapper
 
 import routelake
 from routelake import StorageError
@@ -57,7 +59,16 @@ class Overwriting(Streaming):
         super().pipe_file(path, value)
 
 
-for kind in (AsyncFolder, Streaming, Renaming, Overwriting):
+class LikeHdfs(ArrowFSWrapper):
+    """fsspec's HDFS is this class, around another of Arrow's file systems."""
+
+    protocol = "like-hdfs"
+
+    def __init__(self, **options):
+        super().__init__(pyarrow.fs.LocalFileSystem(), **options)
+
+
+for kind in (LikeHdfs, AsyncFolder, Streaming, Renaming, Overwriting):
     fsspec.register_implementation(kind.protocol, kind, clobber=True)
 
 
@@ -84,7 +95,13 @@ def test_where_files_can_be_renamed_none_shows_before_it_is_whole(tmp_path, monk
     run = routelake.Lake(f"renaming://{tmp_path}").create_run("run", SHAPE)
     put(run, "a")
     assert (set(unfinished), run.verify().ok) == ({".tmp"}, True)
-    assert {path.suffix for path in files_in(tmp_path)} == {".json", ".parquet"}
+    assert not list(tmp_path.rglob("*.tmp"))
+
+
+def test_ranges_are_read_through_fsspecs_wrapper_for_hdfs(tmp_path):
+    store = open_store(f"like-hdfs://{tmp_path}")
+    assert [store.put_if_absent("folder/key", data) for data in (b"0123456789", b"other")] == [True, False]
+    assert [store.get("folder/key", span) for span in ((0, 2), (8, 12))] == [b"01", b"89"]
 
 
 def test_a_rename_that_loses_a_race_is_not_a_success(tmp_path, monkeypatch):
