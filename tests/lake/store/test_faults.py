@@ -84,8 +84,9 @@ def test_a_refused_write_is_never_reported_as_done_and_stays_in_the_spool(proxy,
     assert files_in(spool_folder) == []
 
 
-def test_a_conditional_put_that_meets_another_is_tried_again(proxy, lake):
-    fault = inject(proxy, "PUT", "", error(409, "ConditionalRequestConflict"), 2)
+@pytest.mark.parametrize("answer", [(409, "ConditionalRequestConflict"), (429, "TooManyRequests")])
+def test_a_conditional_put_that_meets_another_is_tried_again(proxy, lake, answer):
+    fault = inject(proxy, "PUT", "", error(*answer), 2)
     run = lake.create_run("run", SHAPE)
     assert_stored_once(run, put(run, "a"))
     assert fault.hits == 2
