@@ -1,0 +1,1 @@
+"""The SGLang plugin. Only `internals` imports SGLang."""
