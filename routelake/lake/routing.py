@@ -1,4 +1,4 @@
-"""What a read rerow_numbers."""
+"""What a read returns."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 from routelake import validation
-from routelake.errors import IncompleteError
+from routelake.errors import IncompleteError, StorageError
 from routelake.lake.catalog.commit_log import Catalog
 from routelake.lake.format.commit import Kind, of_kind
 from routelake.lake.format.manifest import Manifest
@@ -14,7 +14,7 @@ from routelake.lake.read.ranged_fetch import Fetcher
 from routelake.lake.read.snapshot import Positions, Snapshot
 from routelake.lake.routing import Routing
 from routelake.lake.shape import ModelShape
-from routelake.lake.store import Store
+from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.upkeep.compact import CompactReport, compact
 from routelake.lake.upkeep.delete import delete_requests
 from routelake.lake.upkeep.task_runner import TaskRunner, locally
@@ -138,6 +138,7 @@ class Run:
         """Join small files, drop deleted and overlapped rows, and checkpoint the catalog.
 
         With `keep_steps`, requests from before the last that many steps are dropped, and their rollups stay.
+        One that is not complete is spared while it may still be going.
         """
         return self._compact(keep_steps, dry_run, locally)
 
@@ -159,22 +160,28 @@ class Run:
         return self._snapshot().surviving_gc(read)
 
     def _await_complete(self, request_ids: list[str], timeout: float) -> Snapshot:
+        """It waits through an outage of the store too."""
         deadline, pause = time.monotonic() + timeout, _FIRST_POLL
         state = None
         while True:
-            snapshot = self._snapshot()
-            if snapshot.state is not state:
-                state = snapshot.state
-                _, summary = snapshot.surviving_gc(lambda newest: newest.lookup(request_ids))
-                complete = dict(zip(summary["request_id"].to_pylist(), summary["complete"].to_pylist(), strict=True))
-                waiting = [request_id for request_id in request_ids if not complete.get(request_id)]
-            if not waiting:
-                return snapshot
-            if (left := deadline - time.monotonic()) <= 0:
-                snapshot.require(waiting, complete)
-                raise IncompleteError(
-                    f"request {waiting[0]!r} of run {self.name!r} is not complete after {timeout:g} s: "
-                    "its final segment or an earlier one has not arrived; timeout=0 reads what is there"
-                )
-            time.sleep(min(pause, left))
+            try:
+                snapshot = self._snapshot()
+                if snapshot.state is not state:
+                    _, found = snapshot.surviving_gc(lambda newest: newest.lookup(request_ids))
+                    complete = dict(zip(found["request_id"].to_pylist(), found["complete"].to_pylist(), strict=True))
+                    waiting = [request_id for request_id in request_ids if not complete.get(request_id)]
+                    state = snapshot.state
+                if not waiting:
+                    return snapshot
+            except StorageError as error:
+                if isinstance(error, MissingObjectError) or time.monotonic() >= deadline:
+                    raise
+            else:
+                if time.monotonic() >= deadline:
+                    snapshot.require(waiting, complete)
+                    raise IncompleteError(
+                        f"request {waiting[0]!r} of run {self.name!r} is not complete after {timeout:g} s: "
+                        "its final segment or an earlier one has not arrived; timeout=0 reads what is there"
+                    )
+            time.sleep(max(min(pause, deadline - time.monotonic()), 0))
             pause = min(1.5 * pause, _MAX_POLL)

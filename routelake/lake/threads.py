@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+import pyarrow as pa
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -63,6 +65,13 @@ def one_core() -> threading.Semaphore:
     """
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return threading.Semaphore(count or 1)
+
+
+@functools.cache
+def make_forks_wait_for_arrow() -> None:
+    """Arrow imports pandas when it first makes an array, and holds a lock of its own for that half second."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lambda: pa.array([]))
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], threads: int = MAX_THREADS) -> list[Result]:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from routelake import ModelShape
+from routelake import ModelShape, StorageError
+from routelake.lake.write import exit_flush
 
 SHAPE = ModelShape(num_layers=3, num_experts=8, top_k=2)
 ODD_TEXTS = [
@@ -58,7 +59,6 @@ def flip(path, offset, bit=0):
 @contextmanager
 def watched(lake, hook):
     """Call hook(method, key, result) after each call to the lake's store."""
-    store = lake._store
 
     def wrap(method, original):
         def call(key, *args):
@@ -68,6 +68,12 @@ def watched(lake, hook):
 
         return call
 
+    with _wrapped(lake._store, wrap):
+        yield
+
+
+@contextmanager
+def _wrapped(store, wrap):
     methods = ["get", "put", "put_if_absent", "list_keys", "list_names", "list_objects", "delete"]
     for method in methods:
         setattr(store, method, wrap(method, getattr(store, method)))
@@ -83,3 +89,31 @@ def calls_to(lake):
     calls = []
     with watched(lake, lambda *call: calls.append(call)):
         yield calls
+
+
+@contextmanager
+def failing(lake, error_for):
+    """Each call to the lake's store first raises error_for(method, key, *arguments), unless that is None."""
+
+    def wrap(method, original):
+        def call(key, *args):
+            if error := error_for(method, key, *args):
+                raise error
+            return original(key, *args)
+
+        return call
+
+    with _wrapped(lake._store, wrap):
+        yield
+
+
+def outage(lake):
+    return failing(lake, lambda *_: StorageError("the store is down"))
+
+
+def abandon(writer):
+    """As if its process had been killed: it is never sealed, and its spool is left to the next writer."""
+    writer._queue.halt()
+    exit_flush.forget(writer._queue)
+    for lock in writer._queue._spool._locks.values():
+        lock.close()

@@ -14,6 +14,7 @@ from routelake.lake.format import parquet
 from routelake.lake.format.footer import Footer
 from routelake.lake.format.token_file import TokenFile
 from routelake.lake.store import Store
+from routelake.lake.threads import make_forks_wait_for_arrow
 
 _MAX_GAP = 16 << 10  # unwanted bytes worth fetching to save a request
 _CACHED_FOOTERS = 256
@@ -21,6 +22,7 @@ _CACHED_FOOTERS = 256
 
 class ParquetFiles:
     def __init__(self, store: Store) -> None:
+        make_forks_wait_for_arrow()  # here, since every reader has one of these, also one that came in a pickle
         self._store = store
         self.footer = lru_cache(_CACHED_FOOTERS)(self._read_footer)  # it takes no lock, so a fork cannot leave one held
 
