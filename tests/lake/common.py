@@ -1,11 +1,15 @@
 """Routing to write, and ways to look at a lake from outside."""
 
+import os
+import shutil
+import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-from routelake import ModelShape, StorageError
+from routelake import Lake, ModelShape, StorageError
 from routelake.lake.write import exit_flush
 
 SHAPE = ModelShape(num_layers=3, num_experts=8, top_k=2)
@@ -93,7 +97,7 @@ def calls_to(lake):
 
 @contextmanager
 def failing(lake, error_for):
-    """Each call to the lake's store first raises error_for(method, key, *arguments), unless that is None."""
+    """Each call to the lake's store first raises error_for(method, key, *arguments), if that is an error."""
 
     def wrap(method, original):
         def call(key, *args):
@@ -111,9 +115,19 @@ def outage(lake):
     return failing(lake, lambda *_: StorageError("the store is down"))
 
 
-def abandon(writer):
-    """As if its process had been killed: it is never sealed, and its spool is left to the next writer."""
-    writer._queue.halt()
+def left_in_a_spool(url, folder, work, fails=lambda method, key: True):
+    """A writer does `work`, cannot commit it, and dies. Returns the `spool_folder` that it leaves."""
+    lake, spool = Lake(url), Path(folder, uuid.uuid4().hex)
+    writer = lake.run("run").writer(spool_folder=spool)
+    with failing(lake, lambda method, key, *_: fails(method, key) and StorageError("the store is down")):
+        work(writer)
+        with pytest.raises(StorageError):
+            writer.flush()
+        writer._queue.halt()
     exit_flush.forget(writer._queue)
-    for lock in writer._queue._spool._locks.values():
-        lock.close()
+    return shutil.copytree(spool, f"{spool}-unlocked")
+
+
+def age(folder, seconds):
+    for path in files_in(folder):
+        os.utime(path, (path.stat().st_mtime - seconds,) * 2)

@@ -7,7 +7,7 @@ from typing import Any
 from routelake.errors import FormatError, NotFoundError
 from routelake.lake.catalog.checkpoint_reader import read_checkpoint
 from routelake.lake.catalog.state import CatalogState
-from routelake.lake.catalog.unfinished import is_unfinished, unfinished_heads
+from routelake.lake.catalog.unfinished import exists, is_unfinished, unfinished_heads
 from routelake.lake.format import commit, keys, parquet
 from routelake.lake.format.commit import Commit
 from routelake.lake.format.manifest import Manifest
@@ -128,12 +128,16 @@ class Catalog:
         """Decoded on this thread. That is no slower, and many threads' entries would pin memory in each one's heap."""
         wanted = [self._keys.commit(*commit_id) for commit_id in commit_ids]
         last, commits = dict(commit_ids), []
-        for (writer, sequence), key, data in zip(
-            commit_ids, wanted, parallel_map(self._store.get, wanted), strict=True
-        ):
-            if sequence < last[writer] or not is_unfinished(self._store, data):
-                commits.append(commit.decode(writer, sequence, data, self._store.locate(key)))
-            elif not self._warned:
-                self._warned = True
-                logger.warning("%s is left out: its writer is still putting it, or died", self._store.locate(key))
+        for place, key, data in zip(commit_ids, wanted, parallel_map(self._store.get, wanted), strict=True):
+            if place[1] == last[place[0]] and is_unfinished(self._store, data):
+                if not exists(self._store, self._keys.seal(*place)):
+                    self._warn_once(key)
+                    continue
+                data = self._store.get(key)  # its put has returned, so if it is not whole now, it is damaged
+            commits.append(commit.decode(*place, data, self._store.locate(key)))
         return commits
+
+    def _warn_once(self, unfinished: str) -> None:
+        if not self._warned:
+            logger.warning("%s is left out: its writer is still putting it, or died", self._store.locate(unfinished))
+        self._warned = True

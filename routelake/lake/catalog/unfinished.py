@@ -22,3 +22,12 @@ def unfinished_heads(store: Store, run_keys: RunKeys, numbers: Iterable[int]) ->
             if is_unfinished(store, store.get(run_keys.checkpoint(number))):
                 found.append(number)
     return found
+
+
+def exists(store: Store, key: str) -> bool:
+    """For the empty files that say what became of a put."""
+    try:
+        store.get(key)
+    except MissingObjectError:
+        return False
+    return True

@@ -17,14 +17,14 @@ from routelake.lake.catalog.checkpoint_reader import Checkpoint, read_checkpoint
 from routelake.lake.catalog.commit_log import Catalog
 from routelake.lake.catalog.manifests import read_manifest
 from routelake.lake.catalog.state import CatalogState
-from routelake.lake.catalog.unfinished import is_unfinished
+from routelake.lake.catalog.unfinished import exists, is_unfinished
 from routelake.lake.format import commit, keys
 from routelake.lake.format.checkpoint import Cursor
 from routelake.lake.format.commit import Kind
 from routelake.lake.format.keys import RunKeys
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.store import MissingObjectError, Store, StoredObject
-from routelake.lake.store.files import is_temporary
+from routelake.lake.store.base import is_temporary
 from routelake.lake.threads import parallel_map
 from routelake.lake.upkeep.lost_commits import lost_commits
 
@@ -77,8 +77,9 @@ def _garbage(store: Store, folder: str, cutoff: float, dry_run: bool) -> Iterato
             dead = RunKeys(folder, uid)
             remains = [item for item in objects if dead.owns(item.key)]
             yield [item for item in remains if not item.key.startswith(dead.area("commits"))]
-            if remains and not dry_run:
-                store.put(dead.area("commits") + dead.tombstone_name, b"")
+            for_readers = dead.area("commits") + dead.tombstone_name
+            if remains and not dry_run and all(item.key != for_readers for item in objects):
+                store.put(for_readers, b"")
             yield remains
     if manifest and manifest.keys.folder == folder:  # or the catalog would not be that of these files
         yield from _LiveRun(store, manifest, objects, cutoff).garbage(dry_run)
@@ -125,11 +126,9 @@ class _LiveRun:
         old = (key for key, item in self._objects.items() if item.modified <= self._cutoff)
         for self._number in sorted(filter(None, map(keys.parse_checkpoint, old)), reverse=True):
             # The head is read first and the mark after it. A compaction that skips a head goes the other way round.
-            if checkpoint := read_checkpoint(self._store, self._keys, self._number):
-                try:
-                    self._store.get(self._keys.skipped(self._number))
-                except MissingObjectError:
-                    return checkpoint
+            checkpoint = read_checkpoint(self._store, self._keys, self._number)
+            if checkpoint and not exists(self._store, self._keys.skipped(self._number)):
+                return checkpoint
         self._number = 0
         return None
 

@@ -112,7 +112,7 @@ class Committer:
             place = shared | vars(TokenFile.describe(key, file.data))
             places |= {segment: place | {"segment_row": row} for segment, row in file.first_rows.items()}
         parallel_map(operator.call, jobs)
-        entries = [vars(segment.info) | places[segment] for segment in batch.segments]
+        entries: list[Mapping[str, Any]] = [vars(segment.info) | places[segment] for segment in batch.segments]
         revision = {commit.REVISION: keys.parse_revision(self._revision_key)}
         entries += [{**entry, **revision} if entry["kind"] == Kind.ANNOTATION else entry for entry in batch.entries]
         data = commit.encode(self._writer, self._sequence, entries, self._manifest.version)

@@ -43,7 +43,8 @@ class Outdated:
         for deletion in self._deletions_since(begun):
             for request_id, step, moment in dated:
                 if request_id and moment <= deletion.deleted_at and deletion.matches(request_id, step):
-                    self._deleted_at[request_id] = max(deletion.deleted_at, self._deleted_at.get(request_id, moment))
+                    known = self._deleted_at.get(request_id, deletion.deleted_at)
+                    self._deleted_at[request_id] = max(known, deletion.deleted_at)
         return [name in self._deleted_at and moment <= self._deleted_at[name] for name, _, moment in dated]
 
     def without_corrected(self, entries: Sequence[Entry]) -> list[Entry]:

@@ -7,7 +7,7 @@ import pytest
 
 import routelake
 from routelake import IncompleteError, InputError, ModelShape, NotFoundError
-from tests.lake.common import ODD_TEXTS, SHAPE, calls_to, files_in, put, rows, tokens
+from tests.lake.common import ODD_TEXTS, SHAPE, calls_to, failing, files_in, outage, put, rows, tokens
 
 
 @pytest.mark.parametrize("partitioning", ["bucket", "request"])
@@ -134,3 +134,12 @@ def test_a_poll_lists_only_the_writers_that_are_still_open(tmp_path):
     assert [method for method, *_ in calls] == ["list_names", "list_keys", "list_names"]
     run.finish()
     assert run.finished
+
+
+def test_a_get_that_waits_rides_out_an_outage_and_names_one_that_lasts(tmp_path):
+    lake, errors = routelake.Lake(tmp_path), [routelake.StorageError("down")] * 3
+    put(run := lake.create_run("run", SHAPE), "a")
+    with failing(lake, lambda *_: errors and errors.pop()):
+        assert run.get("a", timeout=30).complete
+    with outage(lake), pytest.raises(routelake.StorageError, match="down"):
+        run.get("a", timeout=0.05)

@@ -1,4 +1,3 @@
-import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +9,9 @@ import pyarrow.dataset
 import pytest
 
 import routelake
-from routelake import FormatError, InputError
+from routelake import FormatError, InputError, StorageError
 from routelake.lake.format import checkpoint
-from tests.lake.common import SHAPE, calls_to, files_in, put, rows, tokens, watched
+from tests.lake.common import SHAPE, age, calls_to, failing, files_in, put, rows, tokens, watched
 
 
 @pytest.fixture
@@ -39,11 +38,6 @@ def query(lake, sql):
 
 def contents(lake):
     return {path: path.read_bytes() for path in files_in(lake.url)}
-
-
-def age(lake, seconds):
-    for path in files_in(lake.url):
-        os.utime(path, (path.stat().st_mtime - seconds,) * 2)
 
 
 def test_delete_takes_ids_a_prefix_steps_or_several_of_them(run):
@@ -121,12 +115,12 @@ def test_retention_drops_old_routing_and_keeps_its_rollups_for_ever(lake, run):
 
 
 def test_gc_keeps_what_a_reader_of_the_last_grace_period_may_need(lake, run):
-    age(lake, 7200)
+    age(lake.url, 7200)
     with routelake.connect(lake) as connection:
         run.compact()
         assert lake.gc().files == ()
         assert connection.execute("SELECT count(*) FROM routing").fetchone() == (15 * 5 * 6,)
-    age(lake, 7200)
+    age(lake.url, 7200)
     assert lake.gc().files
 
 
@@ -241,3 +235,22 @@ def test_polars_and_pyarrow_read_a_compacted_runs_files_with_shifts_and_masks(ru
     )
     table = pyarrow.dataset.dataset(run.files()).to_table(filter=pyarrow.dataset.field("layer_2_0").is_valid())
     assert sorted((r["request_id"], r["position"], r["layer_2_0"] >> 8 & 255) for r in table.to_pylist()) == expected
+
+
+def test_gc_frees_space_on_a_disk_that_takes_no_put(lake, run):
+    with run.writer() as idle:  # gc wants to fence it
+        idle.append("last", tokens(6), rows(5))
+        idle.flush()
+        run.compact()
+        full = failing(lake, lambda method, *_: method.startswith("put") and StorageError("No space left on device"))
+        with full, pytest.raises(StorageError, match="No space"):
+            lake.gc(grace=0)
+        assert len(files_in(lake.url, "tokens")) == 2
+    assert (len(run.request_ids()), run.verify().ok) == (16, True)
+
+
+def test_gc_frees_a_deleted_runs_space_on_a_disk_that_takes_no_put(lake, run):
+    lake.delete_run("run")
+    with failing(lake, lambda method, *_: method.startswith("put") and StorageError("No space left on device")):
+        assert lake.gc(grace=0).nbytes
+    assert [path for path in files_in(lake.url) if path.stat().st_size] == []
