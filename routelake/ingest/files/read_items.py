@@ -13,7 +13,7 @@ from routelake.ingest.engines import fastdeploy
 from routelake.ingest.engines.choice import Choice, first_of, member
 from routelake.ingest.engines.payload import reply_limit
 from routelake.ingest.engines.request_body import with_prompts, with_request
-from routelake.ingest.engines.streams import StreamJoiner
+from routelake.ingest.engines.streams import DONE, StreamJoiner
 from routelake.ingest.files import fastdeploy_store
 from routelake.ingest.files.json_records import read_records
 from routelake.ingest.files.listing import Item
@@ -82,18 +82,18 @@ class ItemReader:
         limit = options.max_bytes or reply_limit(
             shape, ENGINES[options.engine].id_bytes(shape) if options.engine else 4
         )
-        joiner, line, done = StreamJoiner(), None, 0
+        joiner, line, done, is_empty = StreamJoiner(), None, 0, True
         for record in read_records(file, limit):
             line, position = record.line, min(file.tell(), item.size) if item.size else 0  # a pipe has neither
             self._on_bytes(position - done)
-            done = position
+            done, is_empty = position, is_empty and record.value == DONE
             if record.error:
                 yield Failure(str(item.path), line, record.error)
             else:
                 yield from (self._checked(item, line, value) for value in joiner.add(record.value, record.is_event))
             del record  # so that two large ones are not held at once
         yield from (self._checked(item, line, value) for value in joiner.end())
-        if line is None:
+        if is_empty:
             yield Failure(str(item.path), None, "the file holds no replies")
         self._on_bytes(item.size - done)
 

@@ -43,7 +43,7 @@ class HostCacheWatch:
         seen = table[slots]
         proven = seen == prints
         # Also past the hit: SGLang recomputes the end of a prompt, and then swaps it for the cache's own copy.
-        unproven = (cached & ~proven & self.in_use) | (seen == prints | _DAMAGED)
+        unproven: NDArray[np.bool_] = (cached & ~proven & self.in_use) | (seen == prints | _DAMAGED)
         proof = (proven | ~cached) & ~unproven & ~wrong
         damaged = unproven & cached & (positions >= hit.host_start)
         table[slots[proof]], table[slots[damaged]] = prints[proof], prints[damaged] | _DAMAGED
@@ -71,4 +71,4 @@ def _table() -> NDArray[np.uint64]:
 
 @cache
 def _weights(row_shape: tuple[int, ...]) -> NDArray[np.int32]:
-    return np.random.default_rng(0).integers(-(2**31), 2**31, row_shape, np.int32) | 1
+    return np.random.default_rng(0).integers(-(2**31), 2**31, row_shape, np.int32) | np.int32(1)

@@ -106,10 +106,11 @@ def test_one_bad_pretty_record_costs_no_other(run, cli, tmp_path, array):
         (gzip.compress(CLEAN.encode())[:-30], "ended before the end-of-stream", 2),
         (json.dumps(REPLIES)[:-1], "ends inside an array", 3),
         ("\n", "holds no replies", 0),
+        (": ping\n\ndata: [DONE]\n\n", "holds no replies", 0),
         (b"PK\3\4....", "it is a zip file", 0),
         ((DATA / "vllm" / "chat_stream.sse").read_bytes(), "stream=false", 0),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_file_that_is_cut_or_of_another_kind_is_no_success(run, cli, tmp_path, content, cause, kept):
     result = ingest(cli, tmp_path, content)
