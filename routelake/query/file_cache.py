@@ -1,4 +1,4 @@
-"""What has been fetched for DuckDB: rollups, as they were corrected, and the footers of token files."""
+"""What has been fetched for DuckDB: rollups, as they were corrected, and the footers and positions of token files."""
 
 import threading
 from collections.abc import Callable, Hashable

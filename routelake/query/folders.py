@@ -7,7 +7,6 @@ name leaves the twin out. An unreadable run's file has one row that no view show
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache, partial
 
 import pyarrow as pa
@@ -15,7 +14,7 @@ import pyarrow as pa
 from routelake.errors import NotFoundError
 from routelake.lake.format import parquet, rollup, token_file
 from routelake.lake.format.manifest import Manifest
-from routelake.lake.internal import empty_snapshot
+from routelake.lake.internal import RUN_FAULTS, empty_snapshot
 from routelake.lake.shape import ModelShape
 from routelake.lake.store import open_store
 from routelake.query.bridge import Listing, Source, footer_apart, in_memory, run_partition
@@ -94,20 +93,22 @@ class Folders:
         seen = False
 
         def read(source: Source, start: int, stop: int) -> bytes:
-            with self._left_out.reading_files(run.snapshot):
+            try:
                 return source.read(start, stop)
+            except RUN_FAULTS as error:
+                raise self._left_out.explain(run.snapshot, error) from None
 
         def opened() -> Source:
             nonlocal seen
             if seen or run.name not in self._left_out:
                 try:
-                    with self._left_out.reading_files(run.snapshot):
-                        source = open_file()
+                    source = open_file()
                     seen = True
-                    return replace(source, read=partial(read, source))
-                except NotFoundError:  # the run was deleted, and gc has removed the file
-                    if seen:
-                        raise
+                    return Source(source.size, partial(read, source))
+                except RUN_FAULTS as error:
+                    explained = self._left_out.explain(run.snapshot, error)
+                    if seen or not isinstance(explained, NotFoundError):
+                        raise explained from None
             # Where no span matches, DuckDB reads ahead in the files of runs that the query has no use for.
             self._left_out.pass_over(run.name, asked_for=run.name in self._runs_opened - self._twins_opened)
             return empty

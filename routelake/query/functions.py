@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from routelake.errors import InputError, NotFoundError, RouteLakeError
-from routelake.lake.internal import Snapshot
+from routelake.lake.internal import RUN_FAULTS, Snapshot
 from routelake.lake.shape import ModelShape
 from routelake.query.tables import RunTables
 from routelake.query.unreadable import UnreadableRuns
@@ -41,8 +41,10 @@ class Functions:
             asked[run].append(request_id)
         conflicts = {}
         for run, ids in asked.items():
-            with self._left_out.reading_files(snapshot := self._runs[run].snapshot):
-                conflicts[run] = snapshot.conflicts(ids)
+            try:
+                conflicts[run] = self._runs[run].snapshot.conflicts(ids)
+            except RUN_FAULTS as error:
+                raise self._left_out.explain(self._runs[run].snapshot, error) from None
         return pa.array([request_id in conflicts[run] for run, request_id in pairs], pa.bool_())
 
     def _any_span(self, flag: str) -> bool:

@@ -4,6 +4,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import pyarrow.parquet as pq
 
@@ -17,6 +18,20 @@ from routelake.query.file_cache import FileCache
 
 _PARSED_BYTES = 12  # that a byte of footer takes in memory
 _UNREAD = "request_id"  # no view decodes it
+_KEPT_BYTES = 2048  # a row group's positions take less, and `routing` reads them again for each layer
+
+
+class _Kept(NamedTuple):
+    data: bytes
+    size: int = _KEPT_BYTES
+
+
+class _Chunk(NamedTuple):
+    row_group: int
+    column: int
+    start: int
+    stop: int
+    described: pq.ColumnChunkMetaData
 
 
 class _Footer:
@@ -26,37 +41,43 @@ class _Footer:
             raise _damaged(store, file, "its footer fails its checksum")
         self.size = _PARSED_BYTES * file.footer_size
         self.metadata = metadata = parquet.open_file(self.data).metadata
+        self.schema = metadata.schema
         self._group_starts = [_start(metadata.row_group(n).column(0)) for n in range(metadata.num_row_groups)]
 
-    def chunks(self, start: int, stop: int) -> Iterator[tuple[int, int, pq.ColumnChunkMetaData]]:
-        """The row group, the column and the description of each column chunk that has bytes in this range."""
+    def chunks(self, start: int, stop: int) -> Iterator[_Chunk]:
+        """The column chunks that have bytes in this range."""
         columns = range(self.metadata.num_columns)
         for number in range(max(bisect_right(self._group_starts, start) - 1, 0), len(self._group_starts)):
             chunk_of = self.metadata.row_group(number).column
             first = bisect_right(columns, start, key=lambda column: _start(chunk_of(column)))
             for column in columns[max(first - 1, 0) :]:
                 chunk = chunk_of(column)
-                if _start(chunk) >= stop:
+                if (begins := _start(chunk)) >= stop:
                     return
-                yield number, column, chunk
+                yield _Chunk(number, column, begins, begins + chunk.total_compressed_size, chunk)
 
 
 def verified(store: Store, file: TokenFile, cache: FileCache) -> Source:
     """The commit vouches for the footer, and the footer for the pages. An open file holds no footer in memory."""
-    footer = partial(cache.get, file, partial(_Footer, store, file))
+    footer = partial(cache.get, file.file, partial(_Footer, store, file))
 
-    def read(start: int, stop: int) -> bytes:
+    def fetch(start: int, stop: int) -> bytes:
         known = footer()
         chunks = list(known.chunks(start, stop))
-        low = min([start, *(_start(chunk) for _, _, chunk in chunks[:1])])
-        high = max([stop, *(_start(chunk) + chunk.total_compressed_size for _, _, chunk in chunks[-1:])])
-        data = _fetch(store, file, low, high)
-        for number, column, chunk in chunks:
-            described = known.metadata.schema.column(column)
-            nullable = described.max_definition_level > 0
-            if described.name != _UNREAD and not pages.is_intact(data, _start(chunk) - low, chunk, nullable):
-                raise _damaged(store, file, f"column {described.name} of row group {number} fails its checks")
+        low = min(start, chunks[0].start) if chunks else start
+        data = _fetch(store, file, low, max(stop, chunks[-1].stop) if chunks else stop)
+        for chunk in chunks:
+            column = known.schema.column(chunk.column)
+            if column.name != _UNREAD and not pages.is_intact(
+                data, chunk.start - low, chunk.described, column.max_definition_level > 0
+            ):
+                raise _damaged(store, file, f"column {column.name} of row group {chunk.row_group} fails its checks")
         return data[start - low : stop - low]
+
+    def read(start: int, stop: int) -> bytes:
+        if stop - start > _KEPT_BYTES:
+            return fetch(start, stop)
+        return cache.get((file.file, start, stop), lambda: _Kept(fetch(start, stop))).data
 
     footer()  # a file that is gone fails while it is opened, when another can still stand in for it
     return footer_apart(Source(file.file_size - file.footer_size, read), lambda: footer().data, file.footer_size)

@@ -1,8 +1,7 @@
 """The runs that a connection leaves out: those whose catalog is damaged or of a newer format, and deleted ones."""
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 from routelake.errors import FormatError, NotFoundError, RouteLakeError, StorageError
@@ -55,16 +54,12 @@ class UnreadableRuns:
                 self._add(run.name, _explained(run.snapshot, error))
         return None
 
-    @contextmanager
-    def reading_files(self, snapshot: Snapshot) -> Iterator[None]:
+    def explain(self, snapshot: Snapshot, error: RouteLakeError) -> RouteLakeError:
         """A bad token file or rollup fails only the queries that need it, unless the whole run was deleted."""
-        try:
-            yield
-        except RUN_FAULTS as error:
-            explained = _explained(snapshot, error)
-            if isinstance(explained, NotFoundError):
-                self._add(snapshot.manifest.name, explained)
-            raise explained from None
+        explained = _explained(snapshot, error)
+        if isinstance(explained, NotFoundError):
+            self._add(snapshot.manifest.name, explained)
+        return explained
 
     def _add(self, name: str, error: RouteLakeError) -> None:
         with self._lock:
