@@ -137,7 +137,7 @@ _READERS = {  # by a pattern for a module's class name: the ids [tokens, K], fro
     "LongcatFlashTopkRouter": lambda router, args, output: next(each for each in output if each.dtype == torch.int64),
     "ZayaRouter$": lambda router, args, output: torch.where(output[1] == 0, NUM_EXPERTS, output[2]),
     "^Embedding$": lambda embedding, args, output: args[0],  # Doge's experts
-    "Experts$": lambda experts, args, output: args[1],
+    "(Experts|NaiveMoe)$": lambda experts, args, output: args[1],
 }
 
 

@@ -3,6 +3,7 @@
 tests/models/test_families.py holds these tables to every family in the installed transformers.
 """
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,20 +35,31 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "nemotron_h": {"hybrid_override_pattern": "ME*-"},
 }
 
-# These keep the sequences of a packed row apart, given position ids and boundaries, and once their recurrent layers
-# are run on one sequence at a time. For all others replay lays the sequences out in padded rows.
-_PACKING = """afmoe aria axk1 axk2 bailing_hybrid beam cohere2_moe dbrx deepseek_ocr2 deepseek_v2 deepseek_v3
-    deepseek_v32 dots1 dots3_note ergo ernie4_5_moe exaone_moe flex_olmo flint gemma4 glm4_moe
-    glm4_moe_lite glm_moe_dsa gpt_oss granitemoe granitemoe_swa granitemoehybrid granitemoeshared
-    hunyuan_v1_moe hy_v3 hy_v4 hy_v4_vl jamba jetmoe kimi_linear kolibri1 laguna lara_mini lfm2_moe
-    longcat_flash mellum mimo_v2_flash minicpm5_moe minimax_m2 mistral4 mistral_large4 mixtral
-    muse_spark nemotron_h olmoe phimoe qwen2_moe qwen3_5_moe qwen3_moe qwen3_next qwen3_omni_moe
-    qwen3_vl_moe solar_open step3p5 unlimited_ocr"""
-PACKING = frozenset(_PACKING.split())
+# From this release of transformers on, these keep the sequences of a packed row apart: given position ids and
+# boundaries, and with their recurrent layers run on one sequence at a time. Replay gives all others padded rows.
+_PACKING_SINCE = {
+    (5, 5): """axk1 cohere2_moe deepseek_ocr2 deepseek_v2 deepseek_v3 dots1 ernie4_5_moe exaone_moe flex_olmo gemma4
+        glm4_moe glm4_moe_lite granitemoe granitemoe_swa granitemoeshared hunyuan_v1_moe hy_v3 jamba
+        jetmoe kimi_linear laguna lfm2_moe longcat_flash mellum mimo_v2_flash minimax_m2 mistral4
+        mixtral nemotron_h olmoe phimoe qwen2_moe qwen3_5_moe qwen3_moe qwen3_next qwen3_omni_moe
+        qwen3_vl_moe solar_open step3p5""",
+    (5, 27): """afmoe aria axk2 bailing_hybrid beam dbrx deepseek_v32 dots3_note ergo flint glm_moe_dsa gpt_oss
+        granitemoehybrid hy_v4 hy_v4_vl kolibri1 lara_mini minicpm5_moe mistral_large4 muse_spark
+        unlimited_ocr""",
+}
 
 
 def family_of(model_type: object) -> str:
     return model_type.removesuffix("_text") if isinstance(model_type, str) else ""
+
+
+def can_pack(family: str) -> bool:
+    return any(family in names.split() and transformers_release() >= since for since, names in _PACKING_SINCE.items())
+
+
+def transformers_release() -> tuple[int, ...]:
+    """(major, minor) of the transformers that the caller's model came from."""
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
 
 
 def looped_layers(config: Mapping[str, Any], num_layers: int) -> str | None:

@@ -1,9 +1,8 @@
 """Wrappers around the methods of one object. Classes are never changed, and a copy or a pickle has no wrapper."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from functools import partial, update_wrapper
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from routelake.errors import InputError
@@ -15,21 +14,28 @@ _ABSENT: Any = object()
 
 def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
     """Make `owner.name(...)` call `wrapper(original, ...)` from now on."""
-    _Patches.of(owner, name).add(name, (object(), wrapper))
+    wrapped(owner, name, wrapper).__enter__()
 
 
-@contextmanager
-def wrapped(owner: Any, name: str, wrapper: Wrapper, *, role: Hashable = None) -> Iterator[None]:
+class wrapped:
     """`wrap`, for the length of a `with` block. Blocks may end in any order.
 
-    Wrappers of one method nest. Of those that share a `role`, only the latest runs.
+    Wrappers of one method nest. Of those that share a `role`, only the latest runs. A wrapper that stops
+    torch.compile is not `traceable`.
     """
-    patches, entry = _Patches.of(owner, name), (role or object(), wrapper)
-    patches.add(name, entry)
-    try:
-        yield
-    finally:
-        patches.remove(name, entry)
+
+    def __init__(
+        self, owner: Any, name: str, wrapper: Wrapper, *, role: Hashable = None, traceable: bool = True
+    ) -> None:
+        self._owner, self._name = owner, name
+        self._entry = role or object(), partial(_closure if traceable else partial, wrapper)
+
+    def __enter__(self) -> None:
+        self._patches = _Patches.of(self._owner, self._name)
+        self._patches.add(self._name, self._entry)
+
+    def __exit__(self, *exception: object) -> None:
+        self._patches.remove(self._name, self._entry)
 
 
 class _Patches:
@@ -85,10 +91,19 @@ class _Patches:
 
     def _install(self, name: str) -> None:
         method = self._originals[name]
-        for wrapper in dict(self._entries[name]).values():
-            method = partial(wrapper, method)
-        # transformers reads the signatures of its own methods.
-        vars(self._owner)[name] = update_wrapper(method, self._originals[name], updated=())
+        for around in dict(self._entries[name]).values():
+            method = around(method)
+        vars(method)["__wrapped__"] = self._originals[name]  # transformers reads the signatures of its own methods
+        vars(self._owner)[name] = method
+
+
+def _closure(wrapper: Wrapper, original: Wrapper) -> Wrapper:
+    """`partial(wrapper, original)` as a function. torch.compile knows that by its code, and a partial by its id."""
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return method
 
 
 def _restore(attributes: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ Letters: T tokens, K top-k.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -58,7 +58,7 @@ class LastTopK(TorchFunctionMode):
         return result
 
 
-def _taps(layer: MoeLayer, route: Route) -> Iterator[AbstractContextManager[None]]:
+def _taps(layer: MoeLayer, route: Route) -> Iterator[wrapped]:
     parts: dict[bool, torch.Tensor] = {}
 
     def join(forward: Wrapper, hidden: torch.Tensor, moe_mm_token_type_ids: Any = None) -> Any:

@@ -6,7 +6,7 @@ import torch
 from routelake import InputError, ModelShape
 from routelake.capture import model_shape, record_generate
 from routelake.ingest import read_shape
-from routelake.models.families import DEFAULTS, PACKING, family_of
+from routelake.models.families import DEFAULTS, can_pack, family_of
 from routelake.train import collate, replay
 from tests.every_family import NUM_EXPERTS, NUM_IDLE_EXPERTS, NUM_LAYERS, bare_config, build, choices, families, stacked
 from tests.train.samples import new_run, routings
@@ -46,7 +46,7 @@ def test_every_moe_family_gets_its_shape_capture_replay_and_packing_right(family
     packed, state = replayed(model, foreign, layout="packed")
     torch.testing.assert_close(packed[:, 11:], alone, atol=1e-3, rtol=0)
     assert state.report().tokens == 18
-    assert (state._inputs.rows is None) == (name in PACKING)
+    assert (state._inputs.rows is None) == can_pack(name)
 
 
 def replayed(model, requests, **options):

@@ -75,7 +75,9 @@ def replay_megatron(
     with ExitStack() as stack:
         for router in routers:
             stack.enter_context(
-                wrapped(router.router_replay, "get_replay_topk", partial(choose, router), role="replay")
+                wrapped(
+                    router.router_replay, "get_replay_topk", partial(choose, router), role="replay", traceable=False
+                )
             )
         yield
     if idle:

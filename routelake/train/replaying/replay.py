@@ -6,7 +6,7 @@ Letters: B rows, S positions, T = B x S tokens, L layers, K top-k.
 import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import product
 from typing import Any
@@ -29,6 +29,9 @@ from routelake.train.torch_internals import checkpoint_signs, in_backward, never
 _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 _ACTIVE: set[nn.Module] = set()  # the decoders that are inside a block
+
+# One role for all, because a recomputation for one batch may come inside another batch's block.
+_patch = partial(wrapped, role="replay", traceable=False)
 
 
 @contextmanager
@@ -97,7 +100,7 @@ class Replay:
         with ExitStack() as stack:
             stack.enter_context(self._forced(self._sites))
             for module in {self._model, *self._entrances}:
-                stack.enter_context(wrapped(module, "forward", partial(self._forward, module)))
+                stack.enter_context(_patch(module, "forward", partial(self._forward, module)))
             stack.callback(setattr, self, "_open", False)
             stack.callback(_ACTIVE.discard, decoder)
             self._open = True
@@ -157,14 +160,12 @@ class Replay:
                     if name in vars(module):
                         checkpointed[module, name].append(site)
             for (module, name), inside in checkpointed.items():
-                stack.enter_context(wrapped(module, name, partial(self._checkpoint, inside), role="replay"))
+                stack.enter_context(_patch(module, name, partial(self._checkpoint, inside)))
             yield
 
-    def _patches(self, site: Site) -> Iterator[AbstractContextManager[None]]:
-        """They share a role, because a recomputation for this batch may come inside another batch's block."""
-
-        def patch(module: nn.Module, name: str, step: Wrapper, *args: Any) -> AbstractContextManager[None]:
-            return wrapped(module, name, partial(self._step, site.number, partial(step, *args)), role="replay")
+    def _patches(self, site: Site) -> Iterator[wrapped]:
+        def patch(module: nn.Module, name: str, step: Wrapper, *args: Any) -> wrapped:
+            return _patch(module, name, partial(self._step, site.number, partial(step, *args)))
 
         for module in site.recurrent if self._inputs.packed else ():
             yield patch(module, "forward", self._run_apart)

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from routelake.lake.shape import ModelShape
-from routelake.models.families import PACKING, family_of
+from routelake.models.families import can_pack, family_of
 from routelake.models.layers import MoeLayer, decoder_layers, moe_layers
 from routelake.models.moe import shape_of
 
@@ -48,7 +48,7 @@ def find_sites(model: nn.Module) -> Sites:
     family = family_of(getattr(model.config.get_text_config(), "model_type", None))  # type: ignore[operator, union-attr]
     decoder = model.get_submodule(".".join(paths[stack][:-1]))
     # A model's own code, which comes with its checkpoint, may share nothing but the name with transformers'.
-    packs = family in PACKING and any(each.__module__.startswith("transformers.models") for each in type(decoder).mro())
+    packs = any(each.__module__.startswith("transformers.models") for each in type(decoder).mro()) and can_pack(family)
     sites = []
     for number, layer in enumerate(stack):
         moe = layers.get(number)

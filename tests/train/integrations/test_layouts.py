@@ -84,3 +84,37 @@ def test_megatron_gets_tokens_position_by_position_and_its_share_of_them(run):
     assert to_megatron(batch, sequence_parallel=(1, 2))[0][0].tolist() == A2[1]
     with pytest.raises(InputError, match="do not divide among 3"):
         to_megatron(batch, sequence_parallel=(0, 3))
+
+
+def test_rows_stay_under_their_tokens_when_the_trainer_appends_an_eos_or_cuts_the_end(run):
+    requests = run.get_many(["a", "b"])
+    ids = torch.tensor([[0, 0, 10, 11, 12], [0, 20, 21, 22, 2]])
+    trainers = {"attention_mask": ids != 0, "input_ids": ids}
+    skyrl = to_skyrl(requests, **trainers)
+    assert skyrl["rollout_expert_indices"].tolist() == [[DUMMY, DUMMY, A0, A1, A2], [DUMMY, B0, B1, DUMMY, DUMMY]]
+    assert skyrl["router_padding_mask"].int().tolist() == [[1, 1, 0, 0, 0], [1, 0, 0, 1, 1]]
+    verl = to_verl(requests, 3, 2, **trainers)["routed_experts"]
+    assert verl.tolist() == [[ZERO, ZERO, A0, A1, A2], [ZERO, B0, B1, DUMMY, ZERO]]
+
+    sequences = [[10, 11, 12], [20, 21, 22, 7, 2]]
+    slime = to_slime(requests, token_ids=sequences)["rollout_routed_experts"]
+    assert [each.tolist() for each in slime] == [[A0, A1], [B0, B1, DUMMY, DUMMY]]
+    nemo, native = to_nemo_rl(requests, token_ids=sequences)["routed_experts"], [[-1, -1]] * 2
+    assert [each.tolist() for each in nemo] == [[A0, A1, A2], [B0, B1, native, native, DUMMY]]
+
+
+@pytest.mark.parametrize(
+    ("lay_out", "cause"),
+    [
+        (lambda a: to_skyrl(a, attention_mask=[[1] * 3], input_ids=[[11, 12, 13]]), "position 0: .* token 11"),
+        (lambda a: to_verl(a, 1, 3, input_ids=[[10, 12, 12, 13]]), "position 1: .* token 12"),
+        (lambda a: to_slime(a, token_ids=[[1, 10, 11, 12, 13]]), "position 0"),
+        (lambda a: to_nemo_rl(a, token_ids=[[10], [10]]), "2 sequences for 1 requests"),
+        (lambda a: to_skyrl(a, attention_mask=[[1, 0, 1, 1]]), "padding between"),
+        (lambda a: to_skyrl(a, attention_mask=[[1], [1]]), "2 rows for 1 requests"),
+        (lambda a: to_verl(a, 2, 2, attention_mask=[[1] * 5]), "not 4 columns"),
+    ],
+)
+def test_a_trainers_tokens_that_are_not_the_lakes_are_refused(run, lay_out, cause):
+    with pytest.raises(InputError, match=cause):
+        lay_out([run.get("a")])

@@ -14,6 +14,7 @@ from routelake.capture.recorder import Recorder
 from routelake.capture.request import Counters, Request, describe_requests
 from routelake.errors import InputError, RouteLakeError
 from routelake.lake.write.writer_process import AnyWriter
+from routelake.models.families import transformers_release
 from routelake.models.layers import unwrap
 from routelake.models.moe import layers_to_record
 from routelake.models.patches import wrap, wrapped
@@ -31,6 +32,11 @@ def record_continuous(
     `when_full` is the recorder's option.
     """
     layers, model = layers_to_record(model, writer.run.shape), unwrap(model)
+    if (release := transformers_release()) < (5, 17):
+        raise InputError(
+            f"recording continuous batching needs transformers 5.17 or newer, and this is {release[0]}.{release[1]}: "
+            "upgrade it, or record generate"
+        )
     if getattr(model, "_cached_continuous_batching_manager", None) is not None:
         raise InputError("the model keeps an earlier manager: call model.destroy_cached_continuous_batching_manager()")
     recording = ContinuousRecording(model, writer, when_full)

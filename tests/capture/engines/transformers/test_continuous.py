@@ -17,6 +17,7 @@ from routelake.errors import InputError
 from tests.capture.engines.transformers.engine_witness import Witness
 from tests.kernels.common import DEVICE, needs_gpu
 from tests.tiny_models import tiny_model
+from tests.train.samples import new_run
 
 SYSTEM = list(range(10, 22))  # three blocks
 PROMPTS = [[*SYSTEM, 30, 31, 32], [*SYSTEM, 33], SYSTEM, [40, 41], [*SYSTEM, 30, 31, 32], SYSTEM, [*SYSTEM[:9], 50]]
@@ -247,3 +248,10 @@ def test_several_calls_keep_their_own_ids_and_the_kv_cache_is_not_kept_alive(lak
     assert (last.step, last.labels) == (1, {"domain": "math"})
     assert last.token_ids.tolist() == PROMPTS[1] + outputs["b1"].generated_tokens
     assert dataclasses.astuple(recording.counters) == (4, 0, 2 * (16 + 14), 0, 0)
+
+
+def test_a_transformers_from_before_the_engine_that_we_wrap_is_refused_in_one_line():
+    model = tiny_model("mixtral")
+    refused = pytest.raises(InputError, match=r"needs transformers 5\.17 or newer, and this is 5\.9")
+    with new_run(shape=model_shape(model)).writer() as writer, patch("transformers.__version__", "5.9.0"), refused:
+        record_continuous(model, writer).__enter__()
