@@ -1,6 +1,7 @@
 """Runs in vLLM's environment, and holds the lake to vLLM's own routing in the same engine: offline.py SETUP FOLDER"""
 
 import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,10 @@ import torch
 
 import routelake
 from routelake.capture import control
-from tests.capture.engines.vllm.models import VOCAB_SIZE, save_model
+from tests.capture.engines.vllm.launch import ON_GPU
+from tests.capture.engines.vllm.models import VOCAB_SIZE
 from tests.capture.hooks import router_outputs, stacked
 
-ON_GPU = torch.cuda.is_available()
 _DISK = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
 _HOST = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
 
@@ -42,7 +43,7 @@ class Check:
         from vllm import LLM
 
         family, special = SETUPS[setup]
-        self.setup, self.model = setup, save_model(folder / "model", family)
+        self.setup, self.model = setup, str(folder / "model")
         options = {
             "dtype": "bfloat16" if ON_GPU else "float32",
             "enforce_eager": not ON_GPU,
@@ -218,7 +219,7 @@ def sleep_and_wake(check):
 
 
 def main(setup, folder):
-    check = Check(setup, Path(folder))
+    check, failed = Check(setup, Path(folder)), []
     for part in (
         chunks_prefixes_samples_and_preemptions,
         stop_strings_cut_what_the_engine_ran_on_to,
@@ -229,11 +230,14 @@ def main(setup, folder):
         kv_that_comes_back_is_missing_and_never_wrong,
         sleep_and_wake,
     ):
-        part(check)
-        print("passed:", part.__name__, flush=True)
+        try:  # an engine takes long to start, so one run shows every failure
+            part(check)
+        except Exception:
+            failed.append(part.__name__)
+            traceback.print_exc()
     stats = check.control.stats()
-    assert stats["errors"] == stats["lost_requests"] == 0
     print(f"compared {check.rows} rows, {check.missing} missing, {check.metric('num_preemptions')} preemptions")
+    assert (failed, stats["errors"], stats["lost_requests"]) == ([], 0, 0)
     check.llm.generate(check.prompt(9), check.params(tags={"request_id": "last"}), use_tqdm=False)  # with no flush
 
 

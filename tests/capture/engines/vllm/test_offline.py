@@ -6,6 +6,7 @@ import pytest
 
 import routelake
 from tests.capture.engines.vllm.launch import ON_GPU, PYTHON, started
+from tests.capture.engines.vllm.models import save_model
 from tests.capture.engines.vllm.offline import SETUPS
 
 pytestmark = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTELAKE_VLLM_PYTHON to start a vLLM")]
@@ -15,9 +16,13 @@ _ELSEWHERE = {"tensor_parallel", "expert_parallel"} if ON_GPU else {"eager", "dr
 
 @pytest.mark.parametrize("setup", [setup for setup in SETUPS if setup not in _ELSEWHERE])
 def test_the_lake_holds_what_the_engine_routed(setup, tmp_path):
+    save_model(tmp_path / "model", SETUPS[setup][0])
     log, processes = tmp_path / "log", str(int(setup != "in_process"))
+    start = "fork" if setup == "plain" or not ON_GPU else "spawn"  # our imports must leave CUDA alone
     arguments = ["-m", "tests.capture.engines.vllm.offline", setup, tmp_path]
-    with started(arguments, log, VLLM_ENABLE_V1_MULTIPROCESSING=processes) as script:
+    with started(
+        arguments, log, VLLM_ENABLE_V1_MULTIPROCESSING=processes, VLLM_WORKER_MULTIPROC_METHOD=start
+    ) as script:
         status = script.wait(900)
     print(log.read_text()[-12000:])
     assert status == 0
