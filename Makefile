@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 UV := .venv/uv/bin/uv
 
-.PHONY: demo test test-installs test-peers lint dev pins
+.PHONY: demo test test-installs test-peers live lint dev pins
 
 # make demo LAKE=s3://bucket/prefix
 demo: .venv/.all
@@ -19,6 +19,13 @@ test-installs: dev $(UV)
 # Whether routelake resolves beside vLLM, SGLang and the trainers. It reads only their metadata.
 test-peers: dev $(UV)
 	PATH="$$PATH:$(abspath $(dir $(UV)))" $(BIN)/python -m pytest tests/install -m peers --numprocesses 2
+
+# Real vLLM and SGLang on the CPU. The first time, each gets an environment of about 3.5 GB.
+live: dev
+	PYTHON=$(PYTHON) .ci/vllm-env .engines/vllm
+	PYTHON=$(PYTHON) .ci/sglang-env .engines/sglang
+	ROUTELAKE_VLLM_PYTHON=$(CURDIR)/.engines/vllm/bin/python ROUTELAKE_SGLANG_PYTHON=$(CURDIR)/.engines/sglang/bin/python \
+		$(BIN)/python -m pytest -m live
 
 lint: dev
 	$(BIN)/ruff check .
