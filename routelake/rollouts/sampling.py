@@ -16,7 +16,6 @@ with needs_extra("transformers"):
     from transformers import StoppingCriteriaList
 
     from routelake.capture import model_shape, ranks_slots, record_generate
-    from routelake.rollouts.continuous import generate_continuously
 
 
 @dataclass(frozen=True)
@@ -89,6 +88,8 @@ def record_rollouts(
         torch.manual_seed(sampling.seed)
     with run.writer(source="transformers") as writer:
         if continuous:
+            from routelake.rollouts.continuous import generate_continuously  # it needs a newer transformers
+
             generate_continuously(model, writer, rollouts, sampling, report)
         else:
             _generate(model, tokenizer, writer, rollouts, sampling, report)

@@ -35,7 +35,10 @@ def main(url, tests):
             writer.flush()
             writer.append(request_id, np.arange(100), experts, **tags)
             writer.annotate(request_id, reward=1.0)
-    command("delete", url, "--run", "run", "--request", "c")
+    with routelake.WriterProcess(run) as writer:
+        writer.append("d", np.arange(100), experts)
+    command("check", url)
+    command("delete", url, "--run", "run", "--request", "c", "--request", "d")
     for _ in ("as written", "compacted"):
         for routing in run.get_many(["a", "b"], layers=[1, 2]):
             np.testing.assert_array_equal(routing.experts[:-1], experts[:, 1:])
