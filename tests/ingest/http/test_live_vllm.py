@@ -87,6 +87,8 @@ def test_routing_from_a_live_vllm_replays_in_transformers(lake, tmp_path):
         stream = client.completions.create(model=MODEL, prompt="One, two,", max_tokens=3, stream=True)
         assert "".join(chunk.choices[0].text for chunk in stream)
 
+    log = (tmp_path / "vllm.log").read_text()
+    assert "stream=false" in log and "5 replies were stored and 1 were not; 0 rows are missing" in log
     run, routings = lake.run("live"), []
     for reply in (pair, cold, hit, second):
         for choice in reply.choices:
