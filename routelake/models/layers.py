@@ -118,7 +118,8 @@ def _describe(number: int, layer: nn.Module, config: Any) -> MoeLayer | None:
         Branch(each, *_routers(each), *(_experts(each) if num_experts == held else (None, (0, ""))), each in images)
         for each in blocks
     )
-    return MoeLayer(number, outer, branches, num_experts, top_k, any(hasattr(each, "tid2eid") for each in routers))
+    hashed = any(getattr(router, "tid2eid", None) is not None for router in routers)
+    return MoeLayer(number, outer, branches, num_experts, top_k, hashed)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -83,7 +83,7 @@ class _Patches:
             memo[id(vars(self._owner)[name])] = None
         memo[id(_ABSENT)] = _ABSENT
         clone = self._originals["__deepcopy__"](memo)
-        _restore(vars(clone), {name: copy.deepcopy(value, memo) for name, value in self._before.items()})
+        _restore(clone.__dict__, {name: copy.deepcopy(value, memo) for name, value in self._before.items()})
         return clone
 
     def _take(self, name: str) -> None:

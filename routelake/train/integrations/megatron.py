@@ -20,6 +20,8 @@ from routelake.train.data.collation import check_rank
 from routelake.train.integrations.layouts import gap_error
 from routelake.train.torch_internals import checkpoint_signs, in_backward, never_compiled
 
+_NOT_REPLAYED = ("is_mtp_layer", "is_hash_layer")
+
 
 def to_megatron(
     batch: Batch, *, sequence_parallel: tuple[int, int] = (0, 1), fill_gaps: bool = False
@@ -108,7 +110,9 @@ def _local(values: torch.Tensor, sequence_parallel: tuple[int, int]) -> torch.Te
 def _routers(model: nn.Module | Iterable[nn.Module], batch: Batch) -> list[Any]:
     chunks = [model] if isinstance(model, nn.Module) else list(model)
     modules: list[Any] = [module for chunk in chunks for module in chunk.modules()]
-    routers = [each for each in modules if hasattr(each, "router_replay") and not getattr(each, "is_mtp_layer", False)]
+    # A draft layer has no recorded routing, and a hash layer makes no choice.
+    modules = [each for each in modules if not any(getattr(each, kind, False) for kind in _NOT_REPLAYED)]
+    routers = [each for each in modules if hasattr(each, "router_replay")]
     if not routers or any(router.router_replay is None for router in routers):
         raise InputError("this model has no routers that replay: build it with moe_enable_routing_replay=True")
     shape = batch.shape

@@ -30,7 +30,7 @@ class Rows:
         """From [1, T] to [B, S], at `dim` and the dimension after it. Padding is 0."""
         packed = packed.squeeze(dim)
         rows = packed.new_zeros(*packed.shape[:dim], self.shape[0] * self.shape[1], *packed.shape[dim + 1 :])
-        rows[(*[slice(None)] * dim, self._places.to(packed.device))] = packed
+        rows = rows.index_copy(dim, self._places.to(packed.device), packed)
         return rows.view(*packed.shape[:dim], *self.shape, *packed.shape[dim + 1 :])
 
     def pack(self, rows: torch.Tensor) -> torch.Tensor:

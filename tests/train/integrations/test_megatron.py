@@ -128,3 +128,13 @@ def test_zigzag_slices_are_those_that_megatron_cuts(core, monkeypatch):
         ours = collate(requests, context_parallel=(rank, 3))
         assert torch.equal(ours.input_ids, theirs["tokens"]) and torch.equal(ours.targets, theirs["labels"])
         assert torch.equal(ours.experts[ours.valid], theirs["experts"][ours.valid])
+
+
+def test_a_hash_layer_needs_no_routing(core):
+    model, batch = core.routers(layers=[0, *SHAPE.moe_layers]), collate(routings([4]))
+    with pytest.raises(InputError, match="no routing for the model's layer 0"), replay_megatron(model, batch):
+        pass
+    model[0].is_hash_layer = True  # as releases of Megatron with DeepSeek-V4 mark it
+    with replay_megatron(model, batch):
+        chosen = [router.routing(logits_for(batch))[1] for router in model[1:]]
+    assert chosen[0][0].nonzero().flatten().tolist() == sorted(batch.experts[0, 0, 0].tolist())
