@@ -123,13 +123,14 @@ class _Job:
             return 0
         request_ids = self._writer.run.request_ids()
         last = _last_turns(request_ids)
-        return self._writer.run.delete(
+        earlier = [
             request_id
             for request_id in request_ids
             if (rollout := Rollout.parse(request_id))
             and rollout.conversation in self._conversations
             and rollout.turn < last[rollout.conversation]
-        )
+        ]
+        return self._writer.run.delete(earlier) if earlier else 0  # even an empty delete leaves a record
 
     def _store(self, append: PreparedAppend, verdict: Verdict, own_id: bool) -> Report:
         if self._only_last_turn:
