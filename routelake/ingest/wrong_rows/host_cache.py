@@ -71,4 +71,4 @@ def _table() -> NDArray[np.uint64]:
 
 @cache
 def _weights(row_shape: tuple[int, ...]) -> NDArray[np.int32]:
-    return np.random.default_rng(0).integers(-(2**31), 2**31, row_shape, np.int32) | np.int32(1)
+    return np.asarray(np.random.default_rng(0).integers(-(2**31), 2**31, row_shape) | 1, np.int32)
