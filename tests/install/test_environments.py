@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from importlib.metadata import distribution
 
 import httpx
 import numpy as np
@@ -17,6 +18,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import routelake
+from tests.cli.tiny_folder import save_tiny_model
 from tests.ingest.http.servers import Engine, serve
 from tests.ingest.samples import SMALL, SMALL_OPTIONS, Sample
 from tests.install.requirements import ROOT, declared, uv
@@ -119,3 +121,17 @@ def test_with_the_dashboard_extra_charts_tokens_sql_and_gauges_are_served(instal
 def test_with_the_ray_extra_upkeep_and_scans_run_on_a_cluster(install, lowest, tmp_path):
     write_run(tmp_path / "lake", np.arange(20))
     run_job(install("ray", lowest), "on_ray.py", tmp_path / "lake", under=LOOPBACK_ONLY)
+
+
+def test_with_the_lowest_transformers_the_demo_records_and_replays(install, tmp_path):
+    """torch is too large to install again, so the environment borrows ours."""
+    programs, torch = install("", "everything"), distribution("torch")
+    [floor] = [need for need in declared("transformers") if need.startswith("transformers")]
+    uv("pip", "install", "--python", "env", "--resolution", "lowest-direct", floor)
+    uv("pip", "install", "--python", "env", "jinja2", "networkx", "sympy")
+    [site] = tmp_path.glob("env/lib/*/site-packages")
+    for name in {file.parts[0] for file in torch.files} - {".."}:
+        (site / name).symlink_to(torch.locate_file(name))
+    subprocess.run([programs / "routelake", "demo", "lake", "--model", save_tiny_model(tmp_path / "model")], check=True)
+    run = routelake.Lake(tmp_path / "lake").run("demo")
+    assert [routing.valid[:-1].all() for routing in run.get_many(run.request_ids())] == [True] * 16
