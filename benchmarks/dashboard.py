@@ -55,7 +55,7 @@ def dashboard(lake: Path) -> Iterator[str]:
 
 
 def main(folder: Path) -> None:
-    sql_data.prepare(folder)
+    sql_data.prepare(folder, "compacted", "resent-10")
     times = defaultdict(list)
     with chromium() as browser:
         for lake, rounds in {"compacted": ROUNDS, "resent-10": 1}.items():

@@ -1,7 +1,12 @@
-"""SQL over a lake against DuckDB over the same routing as nested lists: `python -m benchmarks.sql FOLDER`.
+"""SQL over a lake against plain DuckDB: `python -m benchmarks.sql FOLDER [PART ...]`.
+
+- like_for_like: each way of answering against the same way without routelake. Our rollups stand against a table of
+  counts that was made beforehand, and our scans against scans of the same routing as nested lists.
+- verification: our scans against themselves with the checks taken out, in a folder and on MinIO.
+- upkeep: the rollups of a run that is not compacted, and of one with ten times the tokens.
 
 Every timing opens a new connection from the lake's path, so nothing of a lake is cached but by the operating system.
-Each of our answers is checked against the baseline's.
+The sides take turns, and must give the same answer.
 """
 
 import statistics
@@ -10,52 +15,93 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import duckdb
 import numpy as np
 
 import routelake
 from benchmarks import common, sql_data
+from routelake.query.bridge import Source
 
-REPEATS = 3
+REPEATS = 5
 
-_METRICS = "max_vio, cv, entropy, dead_experts"
-OURS = {
-    "heatmap": "SELECT layer, expert, tokens FROM expert_totals('bench') WHERE tokens > 0 ORDER BY ALL",
-    "balance": f"SELECT step, layer, {_METRICS} FROM layer_balance WHERE run = 'bench' ORDER BY step, layer",
-    "one layer": "SELECT expert, count(*) FROM routing WHERE run = 'bench' AND layer = 12 GROUP BY ALL ORDER BY ALL",
-}
+HEATMAP = "SELECT layer, expert, tokens FROM expert_totals('bench') WHERE tokens > 0 ORDER BY ALL"
+BALANCE = "SELECT step, layer, max_vio, cv, entropy FROM layer_balance WHERE run = 'bench' ORDER BY step, layer"
+ONE_LAYER = "SELECT expert, count(*) FROM routing WHERE run = 'bench' AND layer = 12 GROUP BY ALL ORDER BY ALL"
+ALL_LAYERS = "SELECT layer, expert, count(*) FROM routing WHERE run = 'bench' {} GROUP BY ALL ORDER BY ALL"
+ONE_REQUEST = "run = 'bench' AND request_id = 'step-10/request-50'"
+
 # The fastest of four ways to flatten the lists.
 _FLAT = "SELECT step, layer::UTINYINT AS layer, unnest(experts[layer + 1]) AS expert FROM lists, range(24) AS t(layer)"
-BASELINE = {
-    "heatmap": f"SELECT layer, expert, count(*) FROM ({_FLAT}) GROUP BY ALL ORDER BY ALL",
-    "balance": f"""
-        SELECT
+# By name: our query, plain DuckDB's, and how often each is timed.
+LIKE_FOR_LIKE = {
+    "heatmap from counts": (HEATMAP, "SELECT layer, expert, sum(n) FROM counts GROUP BY ALL ORDER BY ALL", REPEATS),
+    "balance from counts": (
+        BALANCE,
+        """SELECT
             step, layer, max(n) / (sum(n) / 32) - 1, sqrt(32 * sum(n * n) / sum(n) ** 2 - 1),
-            ln(sum(n)) - sum(n * ln(n)) / sum(n), 32 - count(*)
-        FROM (SELECT step, layer, expert, count(*) AS n FROM ({_FLAT}) GROUP BY ALL)
-        GROUP BY ALL ORDER BY step, layer""",
-    "one layer": "SELECT expert, count(*) FROM (SELECT unnest(experts[13]) AS expert FROM lists) GROUP BY 1 ORDER BY 1",
+            ln(sum(n)) - sum(n * ln(n)) / sum(n)
+        FROM counts GROUP BY ALL ORDER BY step, layer""",
+        REPEATS,
+    ),
+    "one layer by a scan": (
+        ONE_LAYER,
+        "SELECT expert, count(*) FROM (SELECT unnest(experts[13]) AS expert FROM lists) GROUP BY ALL ORDER BY ALL",
+        1,
+    ),
+    "heatmap by a scan": (
+        ALL_LAYERS.format(""),
+        f"SELECT layer, expert, count(*) FROM ({_FLAT}) GROUP BY ALL ORDER BY ALL",
+        1,
+    ),
+}
+VERIFIED = {
+    "one layer": ONE_LAYER,
+    "one layer of ten steps": ONE_LAYER.replace("AND", "AND step BETWEEN 10 AND 19 AND"),
+    "all layers of one step": ALL_LAYERS.format("AND step = 10"),
+    "one request": ALL_LAYERS.format(f"AND {ONE_REQUEST}"),
 }
 
 
-def timed(ask: Callable[[], list], repeats: int) -> tuple[float, np.ndarray]:
-    seconds = []
+def against(ours: Callable[[], list], baseline: Callable[[], list], repeats: int = REPEATS, same: bool = True) -> dict:
+    """The medians of both sides' seconds, by the clock and of CPU in all threads."""
+    times: list[list[tuple[float, float]]] = [[], []]
     for _ in range(repeats):
-        began = time.perf_counter()
-        answer = ask()
-        seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds), np.array(answer, float)
+        answers = []
+        for ask, taken in zip((ours, baseline), times, strict=True):
+            began = time.perf_counter(), time.process_time()
+            answers.append(ask())
+            taken.append((time.perf_counter() - began[0], time.process_time() - began[1]))
+        assert answers[0]
+        if same:
+            np.testing.assert_allclose(*(np.array(answer, float) for answer in answers))
+    (seconds, cpu), (base_seconds, base_cpu) = (map(statistics.median, zip(*taken, strict=True)) for taken in times)
+    ratios = {"ratio": seconds / base_seconds, "cpu_ratio": cpu / base_cpu}
+    return {"seconds": seconds, "baseline": base_seconds, "cpu": cpu, "baseline_cpu": base_cpu} | ratios
 
 
-def ask_lake(path: Path, query: str) -> list:
+def ask_lake(path: Path | str, query: str) -> list:
     with routelake.connect(path) as connection:
         return connection.sql(query).fetchall()
 
 
-def ask_baseline(path: Path, query: str) -> list:
+def ask_unverified(path: Path | str, query: str) -> list:
+    """DuckDB gets the token files' bytes straight from the store, and gathers its reads as it sees fit."""
+
+    def as_stored(store, file, cache) -> Source:
+        return Source(file.file_size, lambda start, stop: store.get(file.file, (start, stop)))
+
+    with mock.patch("routelake.query.token_files.verified", as_stored), routelake.connect(path) as connection:
+        connection.execute("RESET GLOBAL parquet_prefetch_column_gap")
+        return connection.sql(query).fetchall()
+
+
+def ask_plain(query: str, **tables: Path) -> list:
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
-        connection.read_parquet(str(path)).create_view("lists")
+        for name, path in tables.items():
+            if name in query:
+                connection.read_parquet(str(path)).create_view(name)
         return connection.sql(query).fetchall()
 
 
@@ -67,37 +113,47 @@ def token_files_read(path: Path, query: str) -> set[str]:
     return {key for key in keys if key.startswith("tokens/")}
 
 
-def measure(folder: Path, name: str) -> list[dict]:
-    baseline, expected = timed(partial(ask_baseline, folder / "baseline.parquet", BASELINE[name]), 1)
-    rows, times = [], {}
-    for lake in ["compacted"] if name == "one layer" else ["compacted", "resent-1", "resent-10"]:
-        times[lake], answer = timed(partial(ask_lake, folder / lake, OURS[name]), REPEATS)
-        np.testing.assert_allclose(answer, expected)
-        speedup = baseline / times[lake]
-        rows.append({"query": name, "lake": lake, "seconds": times[lake], "baseline": baseline, "speedup": speedup})
-    if name != "one layer":
-        assert not token_files_read(folder / "tenfold", OURS[name])
-        seconds, _ = timed(partial(ask_lake, folder / "tenfold", OURS[name]), REPEATS)
-        rows.append({"query": name, "lake": "tenfold", "seconds": seconds, "over_1x": seconds / times["compacted"]})
-    return rows
+def like_for_like(folder: Path) -> list[dict]:
+    lake, lists, counts = sql_data.prepare(folder, "compacted", "lists.parquet", "counts.parquet")
+    ask_lake(lake, "FROM internal.runs")  # the imports, and the parsing of our SQL
+    plain = partial(ask_plain, lists=lists, counts=counts)
+    return [
+        {"query": name} | against(partial(ask_lake, lake, ours), partial(plain, theirs), repeats)
+        for name, (ours, theirs, repeats) in LIKE_FOR_LIKE.items()
+    ]
 
 
-def measure_request(folder: Path) -> dict:
-    path, condition = folder / "resent-10", "run = 'bench' AND request_id = 'step-100/request-50'"
-    holding = {file for (file,) in ask_lake(path, f"SELECT file FROM segments WHERE {condition}")}
-    [(num_files,)] = ask_lake(path, "SELECT count(DISTINCT file) FROM segments")
-    read = token_files_read(path, f"FROM routing WHERE {condition}")
-    assert read <= holding
-    return {"query": "one request", "lake": path.name, "files": num_files, "holding": len(holding), "read": len(read)}
+def verification(folder: Path) -> list[dict]:
+    compacted, resent = sql_data.prepare(folder, "compacted", "resent-1")
+    with common.minio() as bucket:
+        store = routelake.Lake(on_minio := f"{bucket}/compacted")._store
+        for file in filter(Path.is_file, compacted.rglob("*")):
+            store.put(file.relative_to(compacted).as_posix(), file.read_bytes())
+        ask_lake(on_minio, "FROM internal.runs")
+        return [
+            {"query": name, "lake": lake} | against(partial(ask_lake, url, query), partial(ask_unverified, url, query))
+            for lake, url in {"compacted": compacted, "resent-1": resent, "compacted, MinIO": on_minio}.items()
+            for name, query in VERIFIED.items()
+            if url != on_minio or name != "one layer"  # which would take minutes
+        ]
 
 
-def main(folder: Path, names: list[str]) -> None:
-    sql_data.prepare(folder)
-    ask_lake(folder / "compacted", "FROM internal.runs")  # the imports, and the parsing of our SQL
-    for name in names or OURS:
-        rows = measure(folder, name) + ([measure_request(folder)] if name == "one layer" else [])
-        common.save(f"sql_{name.replace(' ', '_')}", rows)
+def upkeep(folder: Path) -> list[dict]:
+    """The baseline is the compacted lake."""
+    compacted, *others = sql_data.prepare(folder, "compacted", "resent-1", "resent-10", "tenfold")
+    ask_lake(compacted, "FROM internal.runs")
+    assert not token_files_read(folder / "tenfold", HEATMAP)
+    holding = {file for (file,) in ask_lake(folder / "resent-10", f"SELECT file FROM segments WHERE {ONE_REQUEST}")}
+    assert token_files_read(folder / "resent-10", f"FROM routing WHERE {ONE_REQUEST}") <= holding
+    return [
+        {"query": name, "lake": lake.name}
+        | against(partial(ask_lake, lake, query), partial(ask_lake, compacted, query), 3, same=lake.name != "tenfold")
+        for name, query in {"heatmap": HEATMAP, "balance": BALANCE}.items()
+        for lake in others
+    ]
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+    parts = {part.__name__: part for part in (like_for_like, verification, upkeep)}
+    for name in sys.argv[2:] or parts:
+        common.save(f"sql_{name}", parts[name](Path(sys.argv[1])))

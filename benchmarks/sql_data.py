@@ -1,8 +1,9 @@
 """The data of the SQL and dashboard benchmarks: 200 steps of rollouts drawn from the Granite trace.
 
-`python -m benchmarks.sql_data FOLDER` writes what is not there yet (4.5 GB, a few minutes):
+A benchmark writes those that it needs and does not find (4.5 GB in all, a few minutes):
 
-- baseline.parquet: the routing as `list<list<uint8>>`, a row group for each step.
+- lists.parquet: the routing as `list<list<uint8>>`, a row group for each step.
+- counts.parquet: the same routing as a count for each step, layer and expert.
 - compacted: a lake with the same routing.
 - resent-1, resent-10: uncompacted lakes with the same routing in the end. That percentage of the requests came in two
   turns, of which the second resent the whole history, and 1% more requests were written and then deleted.
@@ -53,7 +54,7 @@ def draw(trace: list[Rollout], step: int, num_tokens: int) -> Iterator[tuple[str
         number += 1
 
 
-def write_baseline(path: Path) -> None:
+def write_lists(path: Path) -> None:
     trace = read_trace()
     schema = pa.schema(
         {
@@ -79,6 +80,18 @@ def write_baseline(path: Path) -> None:
                 experts,
             ]
             writer.write_table(pa.table(columns, schema=schema))
+
+
+def write_counts(path: Path) -> None:
+    trace, shape = read_trace(), common.GRANITE
+    counts = np.zeros((STEPS, shape.num_layers * shape.num_experts), np.int64)
+    layers = np.arange(shape.num_layers)[:, None] * shape.num_experts
+    for step in range(STEPS):
+        for _, rollout in draw(trace, step, TOKENS_PER_STEP):
+            counts[step] += np.bincount((rollout.experts + layers).ravel(), minlength=counts.shape[1])
+    counts = counts.reshape(STEPS, shape.num_layers, shape.num_experts)
+    columns = [*counts.nonzero(), counts[counts > 0]]
+    pq.write_table(pa.table(columns, ["step", "layer", "expert", "n"]), path, compression="zstd")
 
 
 def write_compacted(path: Path, scale: int = 1) -> None:
@@ -137,23 +150,21 @@ def _append(writer: routelake.Writer, request_id: str, rollout: Rollout, step: i
     writer.annotate(request_id, reward=len(rollout.experts) % 2)
 
 
-def prepare(folder: Path) -> None:
+def prepare(folder: Path, *names: str) -> list[Path]:
     writers: dict[str, Callable[[Path], None]] = {
         "compacted": write_compacted,
         "resent-1": partial(write_uncompacted, resent_share=0.01),
         "resent-10": partial(write_uncompacted, resent_share=0.1),
-        "baseline.parquet": write_baseline,
+        "lists.parquet": write_lists,
+        "counts.parquet": write_counts,
         "tenfold": partial(write_compacted, scale=10),
     }
     folder.mkdir(parents=True, exist_ok=True)
-    for name, write in writers.items():
+    for name in names:
         if not (folder / name).exists():
             print(f"writing {folder / name}", file=sys.stderr)
             unfinished = folder / f"{name}.part"
             shutil.rmtree(unfinished, ignore_errors=True)
-            write(unfinished)
+            writers[name](unfinished)
             unfinished.rename(folder / name)
-
-
-if __name__ == "__main__":
-    prepare(Path(sys.argv[1]))
+    return [folder / name for name in names]
