@@ -9,13 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from routelake.lake.format import parquet
+from routelake.lake.format.commit import Kind, of_kind
 from routelake.lake.internal import LiveRollups, Snapshot, column, files_of
 from routelake.lake.threads import cached_property
 from routelake.query import token_files
 from routelake.query.bridge import Listing, Source, in_memory
 from routelake.query.file_cache import FileCache
 
-CATALOG_TABLES = ("totals", "requests", "segments", "spans", "gaps", "rollups")
+CATALOG_TABLES = ("totals", "requests", "segments", "spans", "gaps", "rollups", "expired_steps")
 _FILES_PER_RUN = 2**32
 
 
@@ -76,6 +78,20 @@ class RunTables:
     def rollups(self) -> pa.Table:
         steps = self._live_rollups.steps
         return pa.table({"step": steps["step"], "file_id": self._file_ids(steps["rollup_file"], self._rollup_files)})
+
+    @property
+    def expired_steps(self) -> pa.Table:
+        """The steps that have load and no segments. Until compaction, a rollup also lists those that were deleted."""
+        listed, deleted = self._live_rollups.steps, self.snapshot.state.unsettled.deleted
+        listed = listed.filter(pc.invert(pc.is_in(listed["step"], self.segments["step"].combine_chunks())))
+        doubtful = pc.is_in(listed["step"], of_kind(deleted, Kind.SEGMENT)["step"].combine_chunks())
+        steps = set(listed["step"].filter(pc.invert(doubtful)).to_pylist())
+        doubted = set(listed["step"].filter(doubtful).to_pylist())
+        for key in listed["rollup_file"].filter(doubtful).unique().to_pylist():
+            corrected = self._read_rollup(key, self._live_rollups.corrections(key))
+            cells = parquet.open_file(corrected.read(0, corrected.size)).read(["step"], use_threads=False)
+            steps |= doubted.intersection(cells["step"].unique().to_pylist())
+        return pa.table({"step": pa.array(steps, pa.int64())})
 
     def list_tokens(self) -> Listing:
         store, files = self.snapshot.store, files_of(self._token_files)

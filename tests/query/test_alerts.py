@@ -85,3 +85,35 @@ def test_a_turn_that_never_came_is_missing_routing(tmp_path):
         writer.append("late", rollout.token_ids, rollout.experts[100:], start=100, step=7)
     query = "SELECT step, value FROM alerts WHERE kind = 'missing_routing'"
     assert routelake.connect(tmp_path).sql(query).fetchall() == [(7, 100)]
+
+
+def test_a_step_that_has_partly_arrived_is_not_judged_until_it_is_whole_or_left_behind(tmp_path):
+    run = routelake.Lake(tmp_path).create_run("r", granite.SHAPE, buckets=1)
+    rollouts = granite.rollouts()[1::2]
+
+    def kinds_after(step, numbers, narrow):
+        with run.writer() as writer:
+            for number in numbers:
+                experts = rollouts[number].experts.copy()
+                experts[: len(experts) * narrow, 5] = range(8)
+                writer.append(f"{step}/{number}", None, experts, step=step)
+        query = "SELECT DISTINCT kind, step FROM alerts WHERE layer = 5 ORDER BY ALL"
+        return routelake.connect(tmp_path).sql(query).fetchall()
+
+    assert kinds_after(0, range(16), narrow=False) == kinds_after(1, range(4), narrow=True) == []
+    assert kinds_after(2, range(2), narrow=True) == []
+    assert kinds_after(3, range(1), narrow=True) == [("collapsing_layer", 1), ("dead_expert", 1)]
+    assert kinds_after(1, range(4, 16), narrow=False) == []
+    run.finish()
+    assert kinds_after(3, [], narrow=True) == [("collapsing_layer", 2), ("dead_expert", 2)]
+
+
+def test_stats_gives_a_layers_dead_experts_one_line(tmp_path, routelake_cli):
+    def harm(step, experts):
+        experts[: len(experts) * (step > 1), 5] = range(8)
+        experts[0] = -1
+
+    dead = sum(kind == "dead_expert" for kind, *_ in alerts(tmp_path, harm))
+    lines = routelake_cli("stats", tmp_path).out.partition("Alerts:")[2].splitlines()
+    assert [line.split()[0] for line in lines[3:6]] == ["collapsing_layer", "missing_routing", "dead_expert"]
+    assert dead > 10 and f"(and {dead - 1} more)" in lines[5]

@@ -208,3 +208,8 @@ def test_sglang_gets_a_row_for_dense_layers_and_eplb_does_not(routelake_cli, tmp
 def test_a_bad_export_writes_nothing(routelake_cli, granite_lake, tmp_path, arguments, message):
     status, _, err = routelake_cli("export", granite_lake, "--run", "grpo", "-o", tmp_path / "load.npy", *arguments)
     assert status == 1 and message in err and not list(tmp_path.iterdir())
+
+
+def test_a_table_keeps_the_digits_of_a_large_number(routelake_cli, tmp_path):
+    out = routelake_cli("sql", tmp_path, "SELECT 20000123 / 2 AS a, 1 / 3 AS b").out
+    assert out.split()[-2:] == ["10000061.5", "0.333333"]

@@ -30,7 +30,13 @@ SELECT
     round(load_entropy(tokens), 2) AS entropy, count(*) FILTER (tokens = 0) AS dead, count(*) FILTER (ratio > 2) AS hot
 FROM expert_totals($run) GROUP BY layer ORDER BY max_vio DESC, layer LIMIT 5
 """
-_ALERTS = "SELECT kind, step, message FROM alerts ORDER BY kind, step DESC, layer, expert"
+# A line for each kind and layer, so that the dead experts of one layer bury nothing else.
+_ALERTS = """
+SELECT
+    kind, arg_max(step, value) AS step,
+    arg_max(message, value) || if(count(*) > 1, format(' (and {} more)', count(*) - 1), '') AS message, count(*)
+FROM alerts GROUP BY kind, layer ORDER BY kind = 'dead_expert', kind, count(*) DESC, min(value), layer
+"""
 
 
 def stats(lake: LakeUrl, run: Annotated[str | None, typer.Option(help="Show this run alone.")] = None) -> None:
@@ -86,8 +92,8 @@ def _print_findings(connection: "DuckDBPyConnection", run: str, alerts: list[tup
     if rows := unbalanced.fetchall():
         console().print("\nThe most unbalanced layers")
         print_table(unbalanced.columns, rows)
-    console().print(f"\nAlerts: {len(alerts) or 'none'}")
+    console().print(f"\nAlerts: {sum(count for *_, count in alerts) or 'none'}")
     if alerts:
-        print_table(["kind", "step", "message"], alerts[:_MAX_ALERTS])
-    if len(alerts) > _MAX_ALERTS:
+        print_table(["kind", "step", "message"], [alert[:-1] for alert in alerts[:_MAX_ALERTS]])
+    if sum(count for *_, count in alerts) > min(len(alerts), _MAX_ALERTS):
         console().print('routelake sql LAKE "FROM alerts" lists them all.')

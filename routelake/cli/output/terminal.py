@@ -50,7 +50,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def _cell(value: object) -> str:
     if isinstance(value, float):
-        return f"{value:.6g}"
+        return f"{value:.6g}" if abs(value) < 1000 else f"{round(value, 3):.16g}"
     if isinstance(value, datetime):
         return value.isoformat(" ", "seconds")
     return "NULL" if value is None else str(value)

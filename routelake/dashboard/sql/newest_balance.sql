@@ -1,5 +1,14 @@
--- In the newest step, or in the last ten minutes of a run that has no steps.
-WITH newest AS (SELECT run, max(step) AS last_step, max(captured_at) AS last_capture FROM expert_load GROUP BY run),
+-- In the newest step that has arrived, or in the last ten minutes of a run that has no steps.
+WITH sizes AS (
+    SELECT run, false AS by_hour, step AS period, NULL AS layer, sum(tokens) AS picks, max(captured_at) AS captured_at
+    FROM expert_load
+    GROUP BY run, step
+),
+newest AS (
+    SELECT run, max(period) FILTER (arrived) AS last_step, max(captured_at) AS last_capture
+    FROM internal.with_arrival('sizes')
+    GROUP BY run
+),
 load AS (
     SELECT run, layer, expert, sum(tokens) AS tokens, sum(tokens) / avg(sum(tokens)) OVER (PARTITION BY run, layer) AS ratio
     FROM expert_load JOIN newest USING (run)

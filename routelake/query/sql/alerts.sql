@@ -1,5 +1,17 @@
 -- What is wrong now, and since which step. Load without a step is judged hour by hour.
 
+-- `sizes` has run, by_hour, period, layer and picks. The first requests of a step are no fair sample of it, so until a
+-- run is finished its two newest steps have `arrived` only at three quarters of the usual size. Of an hour, a tenth will do.
+CREATE MACRO internal.with_arrival(sizes) AS TABLE
+SELECT
+    sized.*,
+    finished OR lead(period, 2) OVER history NOTNULL OR coalesce(
+        picks >= if(by_hour, 0.1, 0.75) * list_median(list(picks) OVER (history ROWS BETWEEN 5 PRECEDING AND 1 PRECEDING)),
+        true
+    ) AS arrived
+FROM query_table(sizes) AS sized JOIN internal.runs USING (run)
+WINDOW history AS (PARTITION BY run, by_hour, layer ORDER BY period);
+
 CREATE VIEW alerts WITH (DEFER_BINDING) AS
 WITH load AS MATERIALIZED (
     SELECT
@@ -8,15 +20,13 @@ WITH load AS MATERIALIZED (
     FROM expert_load
     GROUP BY ALL
 ),
--- Were this materialized too, a filter on `run` would not reach the files.
-layers AS NOT MATERIALIZED (
-    SELECT
-        run, step, step IS NULL AS by_hour, period, layer, sum(tokens) AS picks, exp(load_entropy(tokens)) AS in_use,
-        sum(picks) OVER (PARTITION BY run, step IS NULL, layer ORDER BY period) AS picks_so_far,
-        sum(picks) OVER (PARTITION BY run, step IS NULL, layer) AS all_picks
+-- Were these materialized too, a filter on `run` would not reach the files.
+sizes AS NOT MATERIALIZED (
+    SELECT run, step, step IS NULL AS by_hour, period, layer, sum(tokens) AS picks, exp(load_entropy(tokens)) AS in_use
     FROM load
     GROUP BY run, step, period, layer
 ),
+layers AS NOT MATERIALIZED (FROM internal.with_arrival('sizes')),
 
 -- A layer uses exp(entropy) experts in effect: top_k if every token picks the same, and num_experts at most. It is
 -- collapsing if it has lost 30% of the spread above top_k that it had in its first steps, or has a tenth of the range
@@ -29,7 +39,7 @@ judged AS (
         )) AS median_from_here,
         count(*) OVER (PARTITION BY run, by_hour, layer) AS periods
     FROM layers JOIN internal.runs USING (run)
-    WHERE picks >= 20 * num_experts AND top_k < num_experts
+    WHERE arrived AND picks >= 20 * num_experts AND top_k < num_experts
 ),
 marked AS (
     SELECT
@@ -62,11 +72,15 @@ last_used AS (
 dead AS (
     SELECT
         run, 'dead_expert' AS kind, next_step AS step, layer, expert,
-        tokens / picks_so_far * (all_picks - picks_so_far) AS value,
+        tokens / picks_so_far * picks_since AS value,
         format('expert {} of layer {} got none of {:,} expected tokens', expert, layer, value::BIGINT) AS message
     FROM last_used
     JOIN (
-        SELECT *, lead(step) OVER (PARTITION BY run, by_hour, layer ORDER BY period) AS next_step FROM layers
+        SELECT
+            *, lead(step) OVER history AS next_step, sum(picks) OVER history AS picks_so_far,
+            sum(picks) FILTER (arrived) OVER (history ROWS BETWEEN 1 FOLLOWING AND UNBOUNDED FOLLOWING) AS picks_since
+        FROM layers
+        WINDOW history AS (PARTITION BY run, by_hour, layer ORDER BY period)
     ) USING (run, by_hour, layer, period)
     WHERE value >= 50
 ),

@@ -26,25 +26,28 @@ SELECT
     writer, sequence, "index", file
 FROM internal.segments;
 
--- A request counts in the step of its last segment, and a token in that of the segment that holds it. A request's last
--- token was never forwarded, so it is not missing. A step of which retention left only the rollups has no requests.
+-- Each position of each request once, in ranges. A token has the step and the labels of the segment that holds it, or
+-- else its request's. A request's last token was never forwarded, so it is not missing.
+CREATE VIEW internal.ranges WITH (DEFER_BINDING) AS
+SELECT
+    run, request_id, spans.step, spans.labels, CASE WHEN response THEN 'response' ELSE 'prompt' END AS phase,
+    stop - start AS tokens,
+    CASE WHEN routed THEN stop - start END AS routed,
+    CASE WHEN NOT routed THEN least(stop, requests.tokens - 1) - start END AS missing
+FROM internal.spans JOIN internal.requests USING (run, request_id)
+WHERE wins
+UNION ALL
+SELECT run, request_id, step, labels, 'prompt', stop - start, NULL, stop - start
+FROM internal.gaps JOIN internal.requests USING (run, request_id);
+
+-- A request counts in the step of its last segment. A step of which retention left only the rollups has no requests.
 CREATE VIEW steps WITH (DEFER_BINDING) AS
-WITH ranges AS (
-    SELECT
-        run, spans.step, stop - start AS tokens,
-        CASE WHEN routed THEN stop - start END AS routed,
-        CASE WHEN NOT routed THEN least(stop, requests.tokens - 1) - start END AS missing
-    FROM internal.spans JOIN internal.requests USING (run, request_id)
-    WHERE wins
-    UNION ALL
-    SELECT run, step, stop - start, NULL, stop - start FROM internal.gaps JOIN internal.requests USING (run, request_id)
-),
-parts AS (
-    FROM ranges
+WITH parts AS (
+    SELECT run, step, tokens, routed, missing FROM internal.ranges
     UNION ALL BY NAME
     SELECT run, step, request_id, annotations['reward'] AS reward, captured_at FROM internal.requests
     UNION ALL BY NAME
-    SELECT run, step FROM internal.rollups
+    SELECT run, step FROM internal.expired_steps
 )
 SELECT
     run, step, count(request_id) AS requests,
