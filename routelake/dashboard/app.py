@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, field
+from decimal import Decimal
 from importlib.resources import files
 from pathlib import Path
 from typing import TypeVar
@@ -151,6 +152,7 @@ def _describe(live: LiveRun) -> dict[str, object]:
     manifest = live.tables.snapshot.manifest
     return asdict(manifest.shape) | {
         "name": manifest.name,
+        "uid": manifest.uid,
         "model": manifest.model,
         "ranked": manifest.ranked,
         "finished": live.tables.snapshot.state.finished,
@@ -164,7 +166,9 @@ def _without_password(url: str) -> str:
 
 
 def _cell(value: object) -> object:
-    """JavaScript would round an integer beyond 2^53, and JSON has no NaN."""
+    """JavaScript would round a long decimal, or an integer beyond 2^53, and JSON has no NaN."""
+    if isinstance(value, Decimal) and Decimal(repr(float(value))) != value:
+        return str(value)
     if isinstance(value, int | float) and not abs(value) < 2**53:
         return str(value)
     return results.to_json(value) if isinstance(value, dict | list | tuple) else value

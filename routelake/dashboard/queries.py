@@ -14,6 +14,7 @@ from routelake.errors import InputError, NotFoundError
 
 _TEXTS = {"run", "other", "request", "search", "phase", "label", "value", "by", "group"}
 _NUMBERS = {"first_step", "last_step", "step_a", "step_b", "layer", "expert", "ranks", "start", "stop"}
+_NUMBERS |= {"min_missing", "gap_step"}
 _FILTERS = {
     "first_step": "first_step := $first_step",
     "last_step": "last_step := $last_step",

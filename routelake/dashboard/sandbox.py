@@ -4,9 +4,9 @@ Each query gets a new connection that can read the lake's snapshot and nothing e
 """
 
 import multiprocessing
+import queue
 import re
 import signal
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +25,7 @@ from routelake.query import results
 from routelake.query.bridge import PROTOCOL
 from routelake.query.connection import connect_tables
 
+_AT_ONCE = 4
 _WATCH_SECONDS = 0.02
 _READING_START = re.compile(r"(?:[\s(]|--[^\n]*|/\*.*?\*/)*+(?:PIVOT|SELECT|FROM|WITH)\b", re.DOTALL | re.IGNORECASE)
 _LOCK_DOWN = f"""
@@ -58,39 +59,53 @@ class Result:
 
 
 class Sandbox:
-    """Runs one query at a time. The process stays for the next query, unless it broke a limit."""
+    """Runs up to `_AT_ONCE` queries side by side, each in a process that no other is using."""
 
     def __init__(self, url: str, limits: Limits) -> None:
-        self._url = url
         self._limits = limits
-        self._lock = threading.Lock()
-        self._worker: tuple[BaseProcess, Connection] | None = None
+        self._workers = [_Worker(url) for _ in range(_AT_ONCE)]
+        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()  # last in, first out: a process starts only if needed
+        for worker in self._workers:
+            self._idle.put(worker)
 
     def run(self, query: str, cancelled: Callable[[], bool] = lambda: False) -> Result:
-        if not self._lock.acquire(timeout=self._limits.seconds):
-            raise InputError("the SQL box is busy with other queries: try again")
         try:
-            reply = self._exchange(query, cancelled)
+            worker = self._idle.get(timeout=self._limits.seconds)
+        except queue.Empty:
+            raise InputError("the SQL box is busy with other queries: try again") from None
+        try:
+            reply = worker.exchange(query, self._limits, cancelled)
         except BaseException:
-            self.close()
+            worker.close()
             raise
         finally:
-            self._lock.release()
+            self._idle.put(worker)
         if isinstance(reply, str):
             raise InputError(reply)
         return reply
 
     def close(self) -> None:
-        if worker := self._worker:
-            self._worker = None
+        for worker in self._workers:
+            worker.close()
+
+
+class _Worker:
+    """A process that stays for the next query, unless it broke a limit."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._process: tuple[BaseProcess, Connection] | None = None
+
+    def close(self) -> None:
+        if worker := self._process:
+            self._process = None
             worker[0].kill()
             worker[0].join()
             worker[1].close()
 
-    def _exchange(self, query: str, cancelled: Callable[[], bool]) -> Result | str:
-        limits = self._limits
+    def exchange(self, query: str, limits: Limits, cancelled: Callable[[], bool]) -> Result | str:
         try:
-            process, pipe = self._worker if self._worker and self._worker[0].is_alive() else self._start()
+            process, pipe = self._process if self._process and self._process[0].is_alive() else self._start(limits)
             usage = psutil.Process(process.pid)
             max_bytes, deadline = usage.memory_info().rss + limits.memory_bytes, time.monotonic() + limits.seconds
             pipe.send(query)
@@ -106,14 +121,14 @@ class Sandbox:
             raise InputError("the query's process ended before it could answer") from error
         return reply
 
-    def _start(self) -> tuple[BaseProcess, Connection]:
+    def _start(self, limits: Limits) -> tuple[BaseProcess, Connection]:
         self.close()
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, self._url, self._limits), daemon=True)
+        process = context.Process(target=_serve, args=(theirs, self._url, limits), daemon=True)
         process.start()
         theirs.close()
-        self._worker = process, ours
+        self._process = process, ours
         ours.recv()  # it is ready: its imports count against no limit
         return process, ours
 

@@ -21,3 +21,17 @@ def browser():
         missing("the dashboard's pages are not tested: there is no chromium on PATH or in ROUTELAKE_CHROMIUM")
     with serving.chromium() as launched:
         yield launched
+
+
+@pytest.fixture(scope="module")
+def shared_tab(browser):
+    from tests.dashboard.tab import Tab
+
+    return Tab(browser.new_page(viewport={"width": 1400, "height": 1000}))
+
+
+@pytest.fixture
+def tab(shared_tab):
+    yield shared_tab
+    errors, shared_tab.errors = shared_tab.errors, []
+    assert not errors and not shared_tab.strangers

@@ -2,10 +2,8 @@
 
 import csv
 from pathlib import Path
-from urllib.parse import urlencode
 
 import numpy as np
-import pytest
 from playwright.sync_api import expect
 from tokenizers import Tokenizer, models
 
@@ -14,57 +12,6 @@ from tests.dashboard.serving import serve
 from tests.query import granite
 
 MARKUP = """<img src=x onerror="document.title='ran'"><a href="/x">'&amp;</a>"""
-expect.set_options(timeout=60_000)
-
-
-class Tab:
-    """One tab for all tests, because starting plotly takes a second."""
-
-    def __init__(self, page):
-        self.page, self.errors, self.strangers = page, [], []
-        page.set_default_timeout(60_000)
-        page.on("pageerror", lambda error: self.errors.append(error))
-        page.on("console", lambda message: "Content Security" in message.text and self.errors.append(message.text))
-        page.on(
-            "request",
-            lambda sent: sent.url.startswith(("http://127.0.0.1", "data:", "blob:")) or self.strangers.append(sent),
-        )
-
-    def open(self, url, **state):
-        if self.page.url.startswith(url + "/"):
-            self.page.evaluate("async (to) => (await import('./static/state.js')).visit(to)", f"?{urlencode(state)}")
-        else:
-            self.page.goto(f"{url}/?{urlencode(state)}")
-
-    def card(self, chart, state="ready", nth=0):
-        card = self.page.locator(f"[data-chart={chart}]").nth(nth)
-        expect(card.and_(self.page.locator(f"[data-state={state}]:not([aria-busy])"))).to_be_visible()
-        return card
-
-    def plotted(self, chart, axis, trace=0, nth=0):
-        return self.card(chart, nth=nth).locator(".js-plotly-plot").evaluate(f"node => node.data[{trace}].{axis}")
-
-    def tile(self, title):
-        return self.page.locator(".tile").filter(has=self.page.get_by_text(title, exact=True)).locator("b")
-
-    def click_cell(self, layer, column, shape=(24, 32)):
-        area = self.card("heatmap").locator(".nsewdrag").bounding_box()
-        x, y = area["width"] * (column + 0.5) / shape[1], area["height"] * (layer + 0.5) / shape[0]
-        self.page.mouse.move(area["x"] + x, area["y"] + y)
-        expect(self.page.locator(".hovertext")).to_contain_text(f"layer {layer},")
-        self.page.mouse.click(area["x"] + x, area["y"] + y)
-
-
-@pytest.fixture(scope="module")
-def shared_tab(browser):
-    return Tab(browser.new_page(viewport={"width": 1400, "height": 1000}))
-
-
-@pytest.fixture
-def tab(shared_tab):
-    yield shared_tab
-    errors, shared_tab.errors = shared_tab.errors, []
-    assert not errors and not shared_tab.strangers
 
 
 def assert_shows(tab, load, nth=0):
@@ -108,7 +55,7 @@ def test_clicking_a_cell_shows_that_expert(tab, granite_url):
     domains = ("code", "math", "multilingual", "prose")
     shares = [granite.routed_to(granite.rows(labels={"domain": domain}))[:, 9, 20].mean() for domain in domains]
     np.testing.assert_allclose(tab.plotted("expert_labels", "x"), sorted(shares, reverse=True))
-    assert len(tab.plotted("expert_tokens", "x")) == 12
+    assert all(" of " in text for text in tab.plotted("expert_tokens", "text"))
 
 
 def test_a_chart_downloads_its_data_and_opens_its_query_in_the_sql_box(tab, granite_url):
@@ -127,7 +74,7 @@ def test_a_chart_downloads_its_data_and_opens_its_query_in_the_sql_box(tab, gran
     expect(tab.page.locator(".failure")).to_contain_text("read-only")
 
 
-def test_a_request_shows_its_turns_and_missing_rows(tab, granite_url):
+def test_a_request_shows_its_missing_rows(tab, granite_url):
     tab.open(granite_url, page="requests", run="grpo", search="request-4")
     tab.card("requests").get_by_role("link").filter(has_text="request-4").click()
     tab.page.get_by_role("button", name="Later").click()
@@ -139,7 +86,7 @@ def test_a_request_shows_its_turns_and_missing_rows(tab, granite_url):
     kept = (flags[96:105] & flags[95:104]).sum(axis=-1).T
     assert [row[:10] for row in tab.plotted("request_routing", "z")] == [[*row, None] for row in kept.tolist()]
     tab.open(granite_url, page="request", run="grpo", request="request-0")
-    expect(tab.card("request_tokens").locator(".badge")).to_have_text(["turn 1", "policy 0", "response", "turn 2"])
+    expect(tab.card("request_tokens").locator(".badge")).to_have_text(["response"])
 
 
 def test_two_steps_and_two_runs_stand_side_by_side(tab, granite_url):
@@ -148,6 +95,8 @@ def test_two_steps_and_two_runs_stand_side_by_side(tab, granite_url):
     assert_shows(tab, granite.step_loads()[-1], nth=1)
     assert len(tab.plotted("drift", "y")) == len(tab.plotted("difference", "z")) == 24
     tab.page.get_by_label("Run B").select_option("trainer")
+    expect(tab.card("heatmap").locator("h2")).to_have_text("A: grpo, steps 0 to 3")
+    assert_shows(tab, granite.load())
     assert_shows(tab, granite.load(granite.trainer_rollouts()), nth=1)
     tab.page.get_by_role("button", name="Compare token by token").click()
     assert 0.75 < np.mean(tab.plotted("agreement", "y", trace=1)) < 0.85  # a fifth of the choices were moved

@@ -1,5 +1,7 @@
 """The SQL box reads the lake and nothing else, within its limits."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -91,3 +93,13 @@ def test_a_query_that_passes_a_limit_is_stopped_and_the_next_one_runs(box, monke
     assert box.run("SELECT run FROM runs").rows == [("r",)]
     with pytest.raises(routelake.InputError, match="cancelled"):
         box.run(ENDLESS, cancelled=lambda: True)
+
+
+def test_a_slow_query_does_not_hold_up_another(box):
+    running, done = threading.Event(), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(box.run, "SELECT sleep_ms(600_000)", lambda: running.set() or done.is_set())
+        running.wait(60)
+        assert box.run("SELECT 1").rows == [(1,)] and not slow.done()
+        done.set()
+        assert "cancelled" in str(slow.exception())

@@ -187,3 +187,23 @@ def test_a_character_that_spans_tokens_is_shown_whole(tmp_path):
     assert vocabulary.load(str(tmp_path)).in_sequence(ids) == ["a", " ", "", "", "湖", "", "é", None, None]
     with pytest.raises(routelake.InputError, match="no readable tokenizer"):
         vocabulary.load(str(tmp_path / "absent"))
+
+
+def test_top_tokens_are_those_that_mark_the_expert_and_not_those_that_tie(tmp_path):
+    """Expert 0 gets 40 tokens that come once, and most of two that come often. Expert 1 gets a frequent one's half."""
+    pairs = [(token, 0) for token in range(40)] + [(900, 0)] * 30 + [(901, 0)] * 18 + [(901, 1)] * 2
+    pairs += [(902, 0)] * 20 + [(902, 1)] * 500 + [(token, 2) for token in range(100, 140)]
+    with routelake.Lake(tmp_path).create_run("r", routelake.ModelShape(1, 3, 1)).writer() as writer:
+        writer.append("a", [token for token, _ in pairs], [[[expert]] for _, expert in pairs])
+    with serve(tmp_path) as url:
+        marked, tied = (chart(url, "expert_tokens", run="r", layer=0, expert=each).json()["rows"] for each in (0, 2))
+    assert [row[:4] for row in marked] == [[900, 30, 1, 30], [901, 18, 0.9, 20]]
+    assert {row[4] for row in tied} == {40} and len(tied) == 12 and max(tied)[0] > 111
+
+
+def test_the_gauges_of_balance_wait_for_a_step_to_arrive(tmp_path):
+    with routelake.Lake(tmp_path).create_run("r", routelake.ModelShape(1, 2, 1)).writer() as writer:
+        writer.append("whole", None, [[[0]], [[1]]] * 10, step=0)
+        writer.append("begun", None, [[[0]]] * 2, step=1)
+    with serve(tmp_path) as url:
+        assert 'routelake_dead_experts{layer="0",run="r"} 0' in get(f"{url}/metrics").text

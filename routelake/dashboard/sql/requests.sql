@@ -2,11 +2,13 @@
 WITH routed AS (SELECT request_id, max(stop) AS stop FROM internal.spans WHERE run = $run AND routed GROUP BY ALL)
 SELECT
     request_id, step, tokens, routed_tokens, greatest(tokens - 1, stop) - routed_tokens AS missing_tokens, segments,
-    annotations['reward'] AS reward, labels, finish_reason
+    annotations['reward'] AS reward, labels, finish_reason, count(*) OVER () AS matches
 FROM requests LEFT JOIN routed USING (request_id)
 WHERE run = $run
     AND contains(request_id, $search)
     AND step >= $first_step
     AND step <= $last_step
+    AND missing_tokens >= $min_missing
+    AND request_id IN (SELECT request_id FROM internal.ranges WHERE run = $run AND missing > 0 AND step = $gap_step)
 ORDER BY step DESC, captured_at DESC, request_id
 LIMIT 200

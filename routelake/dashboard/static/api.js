@@ -23,5 +23,5 @@ export async function fetchChart(name, values, signal) {
     for (let index = 0; index < row.length; index++) object[columns[index]] = row[index];
     return object;
   };
-  return { rows: rows.map(toObject), query, unreadable };
+  return { columns, rows: rows.map(toObject), query, unreadable };
 }

@@ -7,12 +7,13 @@ import { requestsPage } from "./pages/requests.js";
 import { runPage } from "./pages/run.js";
 import { sqlPage } from "./pages/sql.js";
 import { purge } from "./plots.js";
-import { current, visit } from "./state.js";
+import { change, current, visit } from "./state.js";
 import { blank, el, leftOut, link, renew } from "./ui.js";
 
 const POLL_MS = 2000;
 // A page is made from its run, and has `nodes`, `parts` to stop when it is left, and `update(state, context)`.
 const PAGES = { overview: overviewPage, run: runPage, requests: requestsPage, request: requestPage, compare: comparePage, sql: sqlPage };
+const OF_A_RUN = ["run", "requests", "request", "compare"];
 const TABS = { overview: "Overview", run: "Run", requests: "Requests", compare: "Compare", sql: "SQL" };
 const [root, nav, live, trouble, themes] = ["page", "nav", "live", "trouble", "theme"].map((id) => document.getElementById(id));
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
@@ -40,7 +41,9 @@ async function render() {
   const state = current();
   const name = state.page ?? "overview";
   const run = state.run === undefined ? lake.runs[0] : lake.runs.find((each) => each.name === state.run);
-  const key = JSON.stringify([name, state.request, name === "sql" || [state.run, run?.name, run?.num_experts, run ? null : lake.unreadable]]);
+  // A link must name its run: the first run of the lake may be another tomorrow.
+  if (state.run === undefined && run && OF_A_RUN.includes(name)) return change({ run: run.name }, true);
+  const key = JSON.stringify([name, state.request, name === "sql" || [state.run, run?.uid, run ? null : lake.unreadable]]);
   if (key !== shown.key) {
     for (const part of shown.parts ?? []) part.stop();
     purge(root);

@@ -1,5 +1,6 @@
 // A card holds one chart: its data, its query, its download, and its loading, empty and error states.
 import { chartUrl, fetchChart } from "./api.js";
+import { saveCsv } from "./download.js";
 import { plotly } from "./plots.js";
 import { el, leftOut, link, renew } from "./ui.js";
 
@@ -34,6 +35,7 @@ export class Card {
   #url;
   #drawn;
   #remarked;
+  #scan;
 
   // With a `height` the body is a plot of at least that many pixels, else it is as high as its content.
   constructor(options) {
@@ -44,7 +46,8 @@ export class Card {
     this.notice = el("div", { class: "notice" }, "Loading…");
     this.query = el("div", { class: "query", hidden: "" });
     this.warnings = el("div", { role: "alert" });
-    this.download = el("a", { download: "", title: "Download this chart's data" }, "CSV");
+    this.download = el("a", { download: "", title: "Download this chart's data", onclick: (event) => this.#save(event) }, "CSV");
+    this.age = el("p", { class: "trouble age", hidden: "" });
     const toggle = el("button", { "aria-expanded": "false", title: "Show this chart's query" }, "SQL");
     toggle.onclick = () => toggle.setAttribute("aria-expanded", !(this.query.hidden = !this.query.hidden));
     this.node = el(
@@ -53,18 +56,19 @@ export class Card {
       el("header", {}, el("div", {}, this.title, this.note), tools, toggle, this.download),
       this.query,
       this.warnings,
+      this.age,
       el("div", { class: "stage" }, this.body, this.notice),
     );
   }
 
-  // `draw(rows)` runs when the rows, the theme or `look` have changed. The result is the rows, or nothing on an error.
+  // `draw(rows, values)` runs when the rows, the theme or `look` have changed. The result is the rows, or nothing on an error.
   async load(values, { version, theme }, draw, look = "") {
     const { chart, empty, height } = this.#options;
     const turn = ++this.#turn;
     const url = chartUrl(chart, values);
     if (url !== this.#url) this.node.setAttribute("aria-busy", "true"); // new commits arrive without a flicker
     if (url !== this.#url && this.node.dataset.state !== "ready") this.#say("loading", "Loading…");
-    this.#url = url;
+    this.#url = this.body.dataset.view = url;
     this.download.href = chartUrl(chart, { ...values, format: "csv" });
     try {
       const answer = await this.#feed.get(chart, values, version);
@@ -75,7 +79,7 @@ export class Card {
         const open = link({ page: "sql", query: answer.query.trim() }, "Open in the SQL box");
         this.query.replaceChildren(el("pre", {}, answer.query.trim()), open);
         this.#say(answer.rows.length ? "ready" : "empty", empty);
-        if (answer.rows.length) await draw(answer.rows);
+        if (answer.rows.length) await draw(answer.rows, values);
         this.#drawn = { answer, look: `${theme} ${look}` };
       }
       return answer.rows;
@@ -90,6 +94,28 @@ export class Card {
     }
   }
 
+  // Like `load`, for a chart that scans token files. New commits do not repeat it: it shows its age, and offers to.
+  // Only another `question` does. `values` may move with the commits.
+  scan(question, values, context, draw) {
+    const key = JSON.stringify(question);
+    if (this.#scan?.key !== key) this.#scan = { key, values, version: context.version, time: new Date() };
+    const { version, time } = this.#scan;
+    const again = () => {
+      this.#scan = undefined;
+      this.scan(question, values, context, draw);
+    };
+    this.age.hidden = version === context.version;
+    this.age.replaceChildren(`As of ${time.toLocaleString()}. The run has changed since. `, el("button", { onclick: again }, "Refresh"));
+    return this.load(this.#scan.values, { ...context, version }, draw);
+  }
+
+  #save(event) {
+    if (!this.#drawn) return;
+    event.preventDefault();
+    const { columns, rows } = this.#drawn.answer;
+    saveCsv(this.#options.chart, columns, rows.map((row) => columns.map((name) => row[name])));
+  }
+
   // A note on the rows that are drawn. It goes when they do.
   remark(text) {
     this.note.textContent = text;
@@ -100,6 +126,7 @@ export class Card {
   rest(...message) {
     this.stop();
     this.#url = this.#drawn = undefined;
+    this.age.hidden = true;
     this.node.removeAttribute("aria-busy");
     this.download.removeAttribute("href");
     this.query.replaceChildren("There is no query to show.");
@@ -109,6 +136,7 @@ export class Card {
   stop() {
     this.#turn++;
     this.#feed.stop();
+    this.#scan = undefined;
   }
 
   #say(state, ...message) {

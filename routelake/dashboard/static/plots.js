@@ -30,6 +30,18 @@ const resizes = new ResizeObserver((entries) => {
   }
 });
 
+// On a short or zoomed axis plotly ticks between whole numbers, and their labels would repeat.
+function wholeTicks(node) {
+  const changes = {};
+  for (const name of ["xaxis", "yaxis"]) {
+    const { tickformat, range, dtick, tickmode, _length: pixels } = node._fullLayout[name];
+    if (tickformat !== "d") continue;
+    if (dtick < 1) Object.assign(changes, { [`${name}.tickmode`]: "linear", [`${name}.dtick`]: 1 });
+    else if (tickmode === "linear" && pixels / Math.abs(range[1] - range[0]) < 20) changes[`${name}.tickmode`] = "auto";
+  }
+  if (Object.keys(changes).length) return Plotly.relayout(node, changes);
+}
+
 export async function plot(node, traces, { xaxis, yaxis, ...layout }, onClick) {
   const axis = ({ title, ...given } = {}) => ({
     gridcolor: colour("grid"), zeroline: false, showline: false, ticks: "", ticklabelstandoff: 4, automargin: true,
@@ -46,7 +58,7 @@ export async function plot(node, traces, { xaxis, yaxis, ...layout }, onClick) {
       margin: { l: 48, r: 12, t: 8, b: 38 },
       showlegend: false,
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
-      uirevision: location.search, // a zoom outlives new commits
+      uirevision: `${node.dataset.view} ${xaxis?.title}`, // a zoom lasts while the chart shows the same thing
       xaxis: axis(xaxis),
       yaxis: axis(yaxis),
       ...layout,
@@ -54,7 +66,9 @@ export async function plot(node, traces, { xaxis, yaxis, ...layout }, onClick) {
     { displayModeBar: false, showTips: false },
   );
   resizes.observe(node);
-  node.removeAllListeners("plotly_click");
+  for (const event of ["plotly_click", "plotly_relayout"]) node.removeAllListeners(event);
+  node.on("plotly_relayout", () => wholeTicks(node));
+  await wholeTicks(node);
   if (onClick) node.on("plotly_click", ({ points }) => onClick(points[0]));
 }
 
@@ -65,21 +79,31 @@ export function purge(root) {
   }
 }
 
-// Whole numbers only, however few there are.
-export const countAxis = (title, span) => ({ title, tickformat: "d", dtick: span <= 8 ? 1 : undefined });
+export const countAxis = (title) => ({ title, tickformat: "d" });
+
+// The rows' indexes, with a null wherever two rows lie further apart than is usual. A line breaks there.
+function withBreaks(places) {
+  const distances = places.slice(1).map((place, index) => place - places[index]);
+  const usual = distances.toSorted((a, b) => a - b)[(distances.length - 1) >> 1];
+  return places.flatMap((_, index) => (distances[index - 1] > 1.5 * usual ? [null, index] : [index]));
+}
 
 // Lines over steps or over time. Each is {name, y, tone, hover}.
 export function lines(node, rows, series, yaxis = {}, shapes = []) {
   const inTime = typeof rows[0].period === "string";
   const x = rows.map(({ period }) => (inTime ? localTime(period) : period));
+  const order = withBreaks(rows.map(({ period }) => (inTime ? Date.parse(period) : period)));
+  const broken = (values) => values && order.map((index) => values[index] ?? null);
+  const isAlone = (at) => (order[at - 1] ?? order[at + 1] ?? null) === null;
+  const size = order.map((_, at) => (rows.length <= 30 || isAlone(at) ? 5 : 0));
   const traces = series.map(({ name, y, tone, hover = "%{y:.3f}", customdata }) => ({
-    x, y, name, customdata,
-    mode: rows.length > 30 ? "lines" : "lines+markers",
+    x: broken(x), y: broken(y), customdata: broken(customdata), name,
+    mode: size.some(Boolean) ? "lines+markers" : "lines",
     line: { color: colour(tone), width: 1.8 },
-    marker: { size: 5 },
+    marker: { size, opacity: 1, line: { width: 0 } },
     hovertemplate: hover,
   }));
-  const xaxis = { showgrid: false, ...(inTime ? {} : countAxis("step", x.at(-1) - x[0])) };
+  const xaxis = { showgrid: false, ...(inTime ? {} : countAxis("step")) };
   // Around a lone time, plotly would show a millisecond.
   if (inTime && rows.length === 1) xaxis.range = [-300_000, 300_000].map((ms) => localTime(Date.parse(rows[0].period) + ms));
   return plot(node, traces, { xaxis, yaxis, shapes, hovermode: "x unified", showlegend: series.length > 1 });
@@ -100,7 +124,7 @@ export function byLayer(rows) {
   return { y: Array.from(lists, (_, index) => first + index), lists: Array.from(lists, (list) => list ?? []) };
 }
 
-export const layerAxis = (y) => ({ ...countAxis("layer", y.length), range: [y.at(-1) + 0.5, y[0] - 0.5], showgrid: false });
+export const layerAxis = (y) => ({ ...countAxis("layer"), range: [y.at(-1) + 0.5, y[0] - 0.5], showgrid: false });
 
 // Layers by experts. Unless `scale` says otherwise, the colour is the load over the layer's mean, in doublings.
 export function expertMap(node, rows, { sorted, chosen, onClick, scale } = {}) {
@@ -134,7 +158,7 @@ export function expertMap(node, rows, { sorted, chosen, onClick, scale } = {}) {
     type: "rect", x0: column - reachX, x1: column + reachX, y0: chosen.layer - reachY, y1: chosen.layer + reachY,
     line: { color: colour("text"), width: 2 },
   }];
-  const xaxis = { ...countAxis(sorted ? "experts, busiest first" : "expert", width), range: [-0.5, width - 0.5], showgrid: false };
+  const xaxis = { ...countAxis(sorted ? "experts, busiest first" : "expert"), range: [-0.5, width - 0.5], showgrid: false };
   const pick = (point) => onClick?.(lists[point.y - y[0]][point.x]);
   return plot(node, [cells, crosses], { xaxis, yaxis: layerAxis(y), shapes }, pick);
 }

@@ -53,9 +53,9 @@ export function renew(parent, children) {
 
 // Replace a scrolling child, and keep the reader's place in it.
 export function refill(parent, child) {
-  const top = parent.firstChild?.scrollTop ?? 0;
+  const { scrollTop = 0, scrollLeft = 0 } = parent.firstChild ?? {};
   parent.replaceChildren(child);
-  if (top) child.scrollTop = top;
+  if (scrollTop || scrollLeft) child.scrollTo(scrollLeft, scrollTop);
 }
 
 export function tiles(...titles) {

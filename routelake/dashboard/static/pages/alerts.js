@@ -1,26 +1,50 @@
 // The table of alerts, on the overview and on a run's page.
 import { Card } from "../card.js";
-import { badge, link, plain, refill, table } from "../ui.js";
+import { badge, el, link, plain, refill, table, whole } from "../ui.js";
 
 const KINDS = { collapsing_layer: "Collapsing layer", dead_expert: "Dead expert", missing_routing: "Missing routing" };
-const MAX_ROWS = 200;
+const MAX_ROWS = 500;
 
 export const alertsCard = (classes) =>
   new Card({ chart: "alerts", title: "Alerts", classes, empty: "No layer is collapsing, no expert has died, and no routing is missing." });
 
 function target({ run, kind, step, layer, expert }) {
-  if (kind === "missing_routing") return { page: "requests", run, first_step: step, last_step: step };
+  if (kind === "missing_routing") return { page: "requests", run, ...(step === null ? { min_missing: 1 } : { gap_step: step }) };
   return kind === "dead_expert" ? { page: "run", run, layer, expert } : { page: "run", run, first_step: step };
 }
 
+// One entry for each layer, and one for a run's missing routing. Collapses come first, then the largest entries.
+export function groupAlerts(rows) {
+  const urgency = ({ kind }) => ["collapsing_layer", "missing_routing", "dead_expert"].indexOf(kind);
+  const worse = (a, b) => (a.kind === "collapsing_layer" ? a.value - b.value : b.value - a.value);
+  const groups = Map.groupBy(rows.toSorted((a, b) => urgency(a) - urgency(b) || worse(a, b)), ({ run, layer }) => JSON.stringify([run, layer]));
+  return [...groups].sort(([, a], [, b]) => urgency(a[0]) - urgency(b[0]) || b.length - a.length);
+}
+
+function describe(key, [first, ...others], opened) {
+  const line = (row) => link(target(row), row.message);
+  if (!others.length) return line(first);
+  const list = el("div");
+  const fill = () => {
+    const shown = others.slice(0, MAX_ROWS).map((row) => el("div", {}, row.step === null ? "" : `step ${row.step}: `, line(row)));
+    list.replaceChildren(...shown, others.length > MAX_ROWS ? "The CSV has the rest." : "");
+  };
+  const what = first.layer === null ? "more step" : first.kind === "dead_expert" ? "more dead expert" : "dead expert";
+  const summary = el("summary", {}, `and ${whole(others.length)} ${what}${others.length > 1 ? "s" : ""}`);
+  if (opened.has(key)) fill();
+  return [line(first), el("details", { "data-key": key, open: opened.has(key) && "", ontoggle: fill }, summary, list)];
+}
+
 export function drawAlerts(card, rows, withRun) {
+  const opened = new Set([...card.body.querySelectorAll("details[open]")].map((node) => node.dataset.key));
+  const groups = groupAlerts(rows);
   const columns = [
-    ["Kind", (row) => badge(KINDS[row.kind], "warn")],
-    ...(withRun ? [["Run", (row) => row.run]] : []),
-    ["Step", (row) => plain(row.step), true],
-    ["What", (row) => link(target(row), row.message)],
+    ["Kind", ([, [first]]) => badge(KINDS[first.kind], "warn")],
+    ...(withRun ? [["Run", ([, [first]]) => first.run]] : []),
+    ["Step", ([, [first]]) => plain(first.step), true],
+    ["What", ([key, group]) => describe(key, group, opened)],
   ];
-  card.remark(rows.length > MAX_ROWS ? `The first ${MAX_ROWS} of ${rows.length}; the CSV has them all` : "");
+  card.remark(groups.length > MAX_ROWS ? `The first ${MAX_ROWS} of ${groups.length}; the CSV has them all` : "");
   card.body.style.setProperty("--limit", "250px");
-  refill(card.body, table(columns, rows.slice(0, MAX_ROWS)));
+  refill(card.body, table(columns, groups.slice(0, MAX_ROWS)));
 }

@@ -20,11 +20,11 @@ function drawChange(node, rows) {
 function perLayer(node, rows, series, yaxis) {
   const x = rows.map(({ layer }) => layer);
   const traces = series.map(({ column, ...trace }) => ({ x, y: rows.map((row) => row[column]), ...trace }));
-  return plot(node, traces, { xaxis: { ...countAxis("layer", x.length), showgrid: false }, yaxis, hovermode: "x unified", showlegend: series.length > 1 });
+  return plot(node, traces, { xaxis: { ...countAxis("layer"), showgrid: false }, yaxis, hovermode: "x unified", showlegend: series.length > 1 });
 }
 
 export function comparePage(run) {
-  const [runA, runB] = [choice("Run A", [], { step_a: null }), choice("Run B", [], { step_b: null })];
+  const [runA, runB] = ["Run A", "Run B"].map((title) => choice(title, [], { step_a: null, step_b: null }));
   const [stepA, stepB] = [numberField("Step A", "step_a", "all"), numberField("Step B", "step_b", "all")];
   const [phase, label] = [phaseChoice(), choice("Label")];
   const height = Math.max(360, 5 * run.moe_layers.length + 50);
@@ -32,39 +32,42 @@ export function comparePage(run) {
   const difference = new Card({ chart: "difference", title: "B minus A", note: "The change of load, in units of the layer's mean", height, classes: "span-6 tall", empty: NO_LOAD });
   const drift = new Card({ chart: "drift", title: "Drift", note: "Jensen-Shannon divergence of the load, in nats", height: 160, classes: "span-6", empty: NO_LOAD });
   const agreement = new Card({ chart: "agreement", title: "Agreement on the same tokens", height: 160, classes: "span-6", empty: "These runs have no request id in common here." });
-  const [labels, steps] = [new Feed(), new Feed()];
-  let scan = {};
+  const [labels, steps, otherSteps] = [new Feed(), new Feed(), new Feed()];
 
   function drawAgreement(rows) {
     const skipped = sum(rows, "skipped") ? `; ${whole(sum(rows, "skipped"))} skipped, as the tokens differ` : "";
     agreement.remark(`${whole(sum(rows, "compared"))} choices of routers, compared as sets${skipped}`);
     const line = (column, name, tone) => ({ column, name, mode: "lines+markers", line: { color: colour(tone) }, hovertemplate: "%{y:.2%}" });
-    return perLayer(agreement.body, rows, [line("overlap", "experts in common", "blue"), line("same_set", "same set", "orange")], { tickformat: ".1~%" });
+    return perLayer(agreement.body, rows, [line("overlap", "experts in common", "blue"), line("same_set", "same set", "orange")], { tickformat: ".4~%" });
   }
 
   async function update(state, context) {
-    const rowsOf = (feed, chart) => feed.get(chart, { run: run.name }, context.version).then(({ rows }) => rows, () => []);
+    const other = context.lake.runs.find(({ name }) => name === (state.other ?? run.name));
+    const rowsOf = (feed, chart, { name, version }) => feed.get(chart, { run: name }, version).then(({ rows }) => rows, () => []);
+    const stepsOf = async (feed, of) => (await rowsOf(feed, "steps", of)).map(({ step }) => step).filter((step) => step !== null);
+    const own = { name: run.name, version: context.version };
     const search = location.search;
-    const [labelRows, stepRows] = await Promise.all([rowsOf(labels, "labels"), rowsOf(steps, "steps")]);
+    const [labelRows, stepsA, stepsB] = await Promise.all([rowsOf(labels, "labels", own), stepsOf(steps, own), other ? stepsOf(otherSteps, other) : []]);
     if (search !== location.search) return;
-    if (state.other === undefined) {
-      // Until something is chosen, the run's first step stands against its newest.
-      const numbered = stepRows.filter(({ step }) => step !== null);
-      const ends = { other: run.name, step_a: numbered[0]?.step, step_b: numbered.at(-1)?.step };
-      return change({ ...ends, ...state }, true);
+    // Until a step is chosen, a run's first step stands against its newest, and two runs meet in the steps that both reach.
+    const stepless = state.step_a === undefined && state.step_b === undefined;
+    if (state.other === undefined || (state.other === run.name && stepless && stepsA.length)) {
+      return change({ other: run.name, step_a: stepsA[0], step_b: stepsA.at(-1), ...state }, true);
     }
+    const [first_step, last_step] = [Math.max(stepsA[0], stepsB[0]), Math.min(stepsA.at(-1), stepsB.at(-1))];
+    const shared = stepless && first_step <= last_step ? { first_step, last_step } : {};
     runA.show(state, runOptions(context.lake));
     runB.show(state, runOptions(context.lake, "other"));
     label.show(state, labelOptions(state, labelRows));
     for (const control of [stepA, stepB, phase]) control.show(state);
 
-    const other = context.lake.runs.find(({ name }) => name === state.other);
     const both = { ...context, version: `${context.version} ${other?.version}` };
     const pair = { run: run.name, other: state.other, ...cellFilters(state) };
-    const atSteps = { ...pair, step_a: state.step_a, step_b: state.step_b };
+    const atSteps = { ...pair, ...shared, step_a: state.step_a, step_b: state.step_b };
     const side = (card, letter, name, step) => {
-      card.title.textContent = `${letter}: ${name}, ${step === undefined ? "all steps" : `step ${step}`}`;
-      return card.load({ run: name, first_step: step, last_step: step, ...cellFilters(state) }, both, (rows) => expertMap(card.body, rows));
+      const range = "first_step" in shared ? `steps ${first_step} to ${last_step}` : "all steps";
+      card.title.textContent = `${letter}: ${name}, ${step === undefined ? range : `step ${step}`}`;
+      return card.load({ run: name, first_step: step, last_step: step, ...shared, ...cellFilters(state) }, both, (rows) => expertMap(card.body, rows));
     };
     const bar = { column: "js_divergence", type: "bar", name: "divergence", marker: { color: colour("blue") }, hovertemplate: "%{y:.3g}" };
     const sides = [side(mapA, "A", run.name, state.step_a), side(mapB, "B", state.other, state.step_b)];
@@ -79,14 +82,13 @@ export function comparePage(run) {
     ]);
     if (search !== location.search) return;
 
-    // This one scans both runs' tokens, so it waits to be asked, and is not repeated for each new commit.
-    if (scan.search !== search) scan = { search, version: both.version };
+    // This one scans both runs' tokens, so it waits to be asked.
     if (state.other === run.name) agreement.rest("Choose two runs over the same tokens, such as a rollout and its trainer's pass.");
     else if (!state.tokens) agreement.rest(el("button", { onclick: () => change({ tokens: "1" }) }, "Compare token by token"));
-    else agreement.load({ ...pair, first_step: state.step_a, last_step: state.step_a }, { ...both, version: scan.version }, drawAgreement);
+    else agreement.scan(search, { ...pair, first_step: state.step_a, last_step: state.step_a }, both, drawAgreement);
   }
 
   const cards = [mapA, mapB, difference, drift, agreement];
   const bar = el("div", { class: "bar" }, [runA, stepA, runB, stepB, phase, label].map(({ node }) => node));
-  return { nodes: [bar, ...cards.map(({ node }) => node)], parts: [...cards, labels, steps], update };
+  return { nodes: [bar, ...cards.map(({ node }) => node)], parts: [...cards, labels, steps, otherSteps], update };
 }

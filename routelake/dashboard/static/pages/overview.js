@@ -2,7 +2,7 @@
 import { Card } from "../card.js";
 import { colour, literal, localTime, plot } from "../plots.js";
 import { ago, badge, compact, decimal, el, link, percent, plain, refill, shapeOf, sum, table, tiles, whole } from "../ui.js";
-import { alertsCard, drawAlerts } from "./alerts.js";
+import { alertsCard, drawAlerts, groupAlerts } from "./alerts.js";
 
 const RATE_SECONDS = 300;
 const SERIES = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"]; // Okabe and Ito's
@@ -69,7 +69,7 @@ export function overviewPage() {
       }),
       alerts.load({}, context, (rows) => drawAlerts(alerts, rows, true)).then((rows) => {
         const affected = new Set(rows?.map(({ run }) => run)).size;
-        if (rows) totals.set("Alerts", whole(rows.length), `in ${affected} of ${lake.runs.length} runs`, affected > 0);
+        if (rows) totals.set("Alerts", whole(groupAlerts(rows).length), `in ${affected} of ${lake.runs.length} runs`, affected > 0);
       }),
     ]);
   }

@@ -7,15 +7,16 @@ import { badge, blank, choice, decimal, el, numberField, pairs, plain, refill, t
 const WINDOW = 96; // tokens in the chart: as many as leave room for their labels
 const PAGE = 2048; // tokens in the text
 
-// What begins at each position: a segment, a response, or a policy version.
-function marksOf(tokens, segments) {
-  const starts = [...new Set([0, ...segments.map(({ stop }) => stop)])].slice(0, -1);
-  const marks = new Map(starts.length > 1 ? starts.map((start, turn) => [start, [`turn ${turn + 1}`]]) : []);
+// What begins at each position: a turn, a response, or the routing of other weights.
+function marksOf(tokens, changes) {
+  const marks = new Map();
   const add = (position, text) => marks.set(position, [...(marks.get(position) ?? []), text]);
-  let version = null;
-  tokens.forEach((token, index) => {
-    if (token.phase === "response" && tokens[index - 1]?.phase === "prompt") add(token.position, "response");
-    if (token.policy_version !== null && token.policy_version !== version) add(token.position, `policy ${(version = token.policy_version)}`);
+  let turn = 1;
+  if (changes.some(({ phase }) => phase === "prompt")) add(0, "turn 1");
+  for (const { position, phase } of changes) add(position, phase === "prompt" ? `turn ${++turn}` : "response");
+  tokens.filter((token) => token.valid && token.policy_version !== null).forEach(({ position, policy_version: version }, index, routed) => {
+    const before = routed[index - 1]?.policy_version ?? version;
+    if (version !== before) add(position, `policy ${before} → ${version}`);
   });
   return marks;
 }
@@ -31,6 +32,8 @@ function drawText(node, tokens, marks, { at, isMissing }) {
   const onclick = ({ target }) => target.dataset.position && change({ at: Math.max(target.dataset.position - WINDOW / 2, 0) });
   const flow = el("div", { class: "flow", onclick }, spans);
   refill(node, flow);
+  if (node.dataset.at === String(at)) return; // only a move of the chart moves the text
+  node.dataset.at = at;
   const top = flow.querySelector(".shown")?.offsetTop ?? 0;
   if (top < flow.scrollTop || top > flow.scrollTop + flow.clientHeight - 40) flow.scrollTop = top - 40;
 }
@@ -90,7 +93,7 @@ export function requestPage(run) {
   const [earlier, later] = [el("button", {}, "← Earlier"), el("button", {}, "Later →")];
   const routing = new Card({ chart: "request_routing", title: "Routing", height: Math.max(440, 6 * run.moe_layers.length + 130), empty: "These tokens have no routing." });
   const segments = new Card({ chart: "request_segments", title: "Segments", empty: "It has none." });
-  const summary = new Feed();
+  const [summary, turns] = [new Feed(), new Feed()];
   const controls = el("div", { class: "bar" }, position.node, earlier, later, mode.node, expert.node);
   const content = [facts.node, text.node, controls, routing.node, segments.node];
   const problem = el("div", { hidden: "" });
@@ -127,9 +130,10 @@ export function requestPage(run) {
     const key = { run: run.name, request: state.request };
     title.textContent = state.request;
     for (const control of [mode, expert, position]) control.show(state);
-    let request;
+    let request, changes;
     try {
-      [request] = (await summary.get("request", key, context.version)).rows;
+      const asked = [summary.get("request", key, context.version), turns.get("request_turns", key, context.version)];
+      [{ rows: [request] }, { rows: changes }] = await Promise.all(asked);
     } catch (error) {
       return error.name === "AbortError" || fail("This request cannot be read", error.message);
     }
@@ -140,22 +144,22 @@ export function requestPage(run) {
     const at = Math.min(Math.max(Math.floor(state.at) || 0, 0), request.tokens - 1);
     Object.assign(earlier, { disabled: at === 0, onclick: () => change({ at: Math.max(at - WINDOW, 0) }) });
     Object.assign(later, { disabled: at + WINDOW >= request.tokens, onclick: () => change({ at: at + WINDOW }) });
-    const start = at - (at % PAGE);
+    const [start, stop] = [Math.max(at - (at % PAGE) - WINDOW, 0), at - (at % PAGE) + PAGE + WINDOW];
     const isMissing = (token) => !token.valid && token.position < request.tokens - 1;
-    const held = (await segments.load(key, context, (rows) => refill(segments.body, table(columns, rows)))) ?? [];
+    await segments.load(key, context, (rows) => refill(segments.body, table(columns, rows)));
     const draw = (rows) => {
       const part = rows.length < request.tokens ? `Positions ${start} to ${rows.at(-1).position}. ` : "";
       const hint = rows.some((token) => token.text !== null) ? "" : " To see text, start the dashboard with --tokenizer.";
       text.remark(`${part}Prompts are grey. Click a token to move the chart there.${hint}`);
-      drawText(text.body, rows, marksOf(rows, held), { at, isMissing });
+      drawText(text.body, rows, marksOf(rows, changes), { at, isMissing });
     };
-    const tokens = await text.load({ ...key, start, stop: start + PAGE + WINDOW }, context, draw, at);
+    const tokens = await text.load({ ...key, start, stop }, context, draw, at);
     if (!tokens) return routing.rest("The tokens could not be read.");
     const shown = tokens.filter((token) => token.position >= at && token.position < at + WINDOW);
     routing.note.textContent = `Positions ${at} to ${shown.at(-1)?.position}. Point at a cell to see its experts.`;
-    const drawCells = (rows) => drawRouting(routing.body, rows, shown, marksOf(tokens, held), colouring(run, state), isMissing);
+    const drawCells = (rows) => drawRouting(routing.body, rows, shown, marksOf(tokens, changes), colouring(run, state), isMissing);
     await routing.load({ ...key, start: Math.max(at - 1, 0), stop: at + WINDOW }, context, drawCells, [at, state.colour, state.expert].join());
   }
 
-  return { nodes: [el("div", { class: "bar" }, title, about), problem, ...content], parts: [text, routing, segments, summary], update };
+  return { nodes: [el("div", { class: "bar" }, title, about), problem, ...content], parts: [text, routing, segments, summary, turns], update };
 }

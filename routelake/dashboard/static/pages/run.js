@@ -32,7 +32,7 @@ function drawRanks(card, rows) {
       marker: { color: colour("orange"), size: 7, symbol: "diamond" }, hovertemplate: "%{y:.2f}× (layer %{customdata})",
     },
   ];
-  const layout = { xaxis: { ...countAxis("rank", overall.length), showgrid: false }, yaxis: { ticksuffix: "×" }, shapes: [levelLine(1)], bargap: 0.35 };
+  const layout = { xaxis: { ...countAxis("rank"), showgrid: false }, yaxis: { ticksuffix: "×" }, shapes: [levelLine(1)], bargap: 0.35 };
   return plot(card.body, traces, { ...layout, hovermode: "x unified", showlegend: true });
 }
 
@@ -58,7 +58,7 @@ export function runPage(run) {
   const ranks = new Card({ chart: "ranks", title: "Load per rank", height: 250, classes: "span-6", empty: NO_LOAD });
   const alerts = alertsCard("span-6");
   const expert = expertPanel();
-  const [steps, labels] = [new Feed(), new Feed()];
+  const [steps, labels, coverage] = [new Feed(), new Feed(), new Feed()];
 
   function showLoad(rows) {
     const busiest = rows.reduce((a, b) => (b.ratio > a.ratio ? b : a), rows[0]);
@@ -69,15 +69,9 @@ export function runPage(run) {
     totals.set("Hot experts", count((row) => row.ratio > 2), "above twice the mean");
   }
 
-  function showSteps(rows, state) {
-    const filtered = state.first_step !== undefined || state.last_step !== undefined;
-    const within = ({ step }) => step !== null && step >= (state.first_step ?? 0) && step <= (state.last_step ?? Infinity);
-    const chosen = filtered ? rows.filter(within) : rows;
-    const numbered = chosen.filter(({ step }) => step !== null);
-    const [routed, missing] = [sum(chosen, "routed_tokens"), sum(chosen, "missing_tokens")];
-    totals.set("Requests", whole(sum(chosen, "requests")), numbered.length ? `in steps ${numbered[0].step} to ${numbered.at(-1).step}` : "");
+  function showCoverage([{ requests, first_step, last_step, routed_tokens: routed, missing_tokens: missing }]) {
+    totals.set("Requests", whole(requests), first_step === null ? "" : `in steps ${first_step} to ${last_step}`);
     totals.set("Coverage", percent(routed / (routed + missing)), `${whole(missing)} tokens without routing`, missing > 0);
-    return numbered;
   }
 
   let labelRows = [];
@@ -99,16 +93,18 @@ export function runPage(run) {
     const search = location.search;
     const load = await heatmap.load(filters, context, drawLoad, JSON.stringify([sorted, chosen]));
     if (load) showLoad(load);
-    const rowsOf = (feed, chart) => feed.get(chart, { run: run.name }, context.version).then(({ rows }) => rows, () => null);
+    const rowsOf = (feed, chart, values = { run: run.name }) => feed.get(chart, values, context.version).then(({ rows }) => rows, () => null);
     const stepRows = await rowsOf(steps, "steps");
     if (search !== location.search) return;
-    const numbered = stepRows ? showSteps(stepRows, state) : [];
+    const within = ({ step }) => step !== null && step >= (state.first_step ?? 0) && step <= (state.last_step ?? Infinity);
+    const numbered = stepRows?.filter(within) ?? [];
     if (stepRows) stepless = stepRows.length > 0 && stepRows.every(({ step }) => step === null);
     const overTime = { ...filters, by: state.by ?? (stepless ? "minute" : "step") };
     by.show(overTime);
 
     const meanReward = (rows) => [{ name: "mean reward", tone: "blue", y: rows.map((row) => row.mean_reward) }];
     await Promise.all([
+      rowsOf(coverage, "coverage", filters).then((rows) => rows && search === location.search && showCoverage(rows)),
       balance.load(overTime, context, (rows) => drawBalance(balance.body, rows)),
       reward.load({ ...overTime, phase: null }, context, (rows) => lines(reward.body, rows, meanReward(rows))),
       ranks.load({ ...filters, ranks: state.ranks ?? defaultRanks }, context, (rows) => drawRanks(ranks, rows)),
@@ -124,5 +120,5 @@ export function runPage(run) {
 
   const bar = el("div", { class: "bar" }, [runs, first, last, phase, label, by, numRanks].map(({ node }) => node), about);
   const cards = wide ? [heatmap, expert, balance, reward, ranks, alerts] : [heatmap, balance, reward, expert, ranks, alerts];
-  return { nodes: [bar, totals.node, ...cards.map(({ node }) => node)], parts: [...cards, steps, labels], update };
+  return { nodes: [bar, totals.node, ...cards.map(({ node }) => node)], parts: [...cards, steps, labels, coverage], update };
 }
