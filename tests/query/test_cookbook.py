@@ -26,3 +26,9 @@ def test_each_view_and_macro_has_an_example(granite_sql):
 def test_the_views_have_the_columns_that_are_listed(granite_sql):
     listed = dict(re.findall(r"^\| `(\w+)` \| [^|]+ \| (run, [^|]+) \| [^|]+ \|$", PAGE, re.MULTILINE))
     assert listed == {view: ", ".join(granite_sql.view(view).columns) for view in reference.views(granite_sql)}
+
+
+def test_the_first_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], {})
+    assert "[(0, 1, 1.0)]" in capsys.readouterr().out
