@@ -96,7 +96,7 @@ async def measure(server, workload):
     }
 
 
-async def compare(servers, deadline, max_rounds):
+async def compare(servers, deadline, max_rounds, name):
     """Each round gives all three the same prompts, in a new order."""
     runs, took = [], 0
     for number in range(max_rounds):
@@ -113,7 +113,7 @@ async def compare(servers, deadline, max_rounds):
                 runs.append({"workload": workload.__name__, "round": number, "routing": server.routing, **figures})
                 print(runs[-1], flush=True)
         took = time.monotonic() - began
-    return runs
+        save(name, list(summarize(runs)))
 
 
 def summarize(runs):
@@ -148,8 +148,8 @@ async def exactness(server):
 
 
 async def warm_up(server):
-    await measure(server, groups(1, num_groups=4, size=128, lengths=(2, 40)))
-    await measure(server, agents(2, num_agents=4, num_turns=2))
+    await measure(server, groups(1, num_groups=2, size=48, lengths=(2, 40)))
+    await measure(server, agents(2, num_agents=16, num_turns=1))
 
 
 async def main():
@@ -176,7 +176,7 @@ async def main():
         await asyncio.gather(*map(warm_up, servers[:3]))
         if options.exactness:
             save(f"vllm_{name}_exactness", [await exactness(servers[3])])
-        save(f"vllm_{name}", list(summarize(await compare(servers[:3], deadline, options.rounds))))
+        await compare(servers[:3], deadline, options.rounds, f"vllm_{name}")
 
 
 if __name__ == "__main__":

@@ -26,9 +26,15 @@ SETUPS = {
         "qwen3_moe",
         {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}},
     ),
-    "draft_model": ("qwen3_moe", {"speculative_config": {"method": "draft_model"}}),
+    "draft_model": (
+        "qwen3_moe",
+        {"speculative_config": {"method": "draft_model"}, "enable_return_routed_experts": False},
+    ),
     "sliding_window": ("gpt_oss", {"dtype": "bfloat16"}),
-    "linear_attention": ("qwen3_next", {"dtype": "bfloat16", "enable_prefix_caching": True}),
+    "linear_attention": (
+        "qwen3_next",
+        {"dtype": "bfloat16", "enable_prefix_caching": True, "gdn_prefill_backend": "triton"},
+    ),
     "tensor_parallel": ("qwen3_moe", {"tensor_parallel_size": 2}),
     "expert_parallel": ("qwen3_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
     "connector": (
@@ -68,6 +74,8 @@ class Check:
                 "shared_storage_path": str(folder / "kv"),
                 "cpu_bytes_to_use": 2**28,
             }
+        if not ON_GPU:
+            options.pop("gdn_prefill_backend", None)
         self.llm = LLM(self.model, **options)
         self.control, self.run = control(self.llm), routelake.Lake(folder / "lake").run("r")
         self.rng = np.random.default_rng(0)
@@ -183,7 +191,12 @@ def a_new_version_and_a_reset_in_mid_reply_keep_the_rows_that_sampled(check):
     check.llm.llm_engine.add_request("c", check.prompt(30), check.params(400, tags={"request_id": "across"}))
     check.step_until(lambda outputs: outputs and len(outputs["c"].outputs[0].token_ids) > 5)
     check.control.set_policy_version(5)
+    paused = ON_GPU and SETUPS[check.setup][1].get("enable_return_routed_experts", True)
+    if paused:  # vLLM 0.35's own capture stops the engine if the cache is reset under a step
+        check.llm.sleep(0, mode="keep")
     assert check.llm.reset_prefix_cache(reset_running_requests=True)
+    if paused:
+        check.llm.wake_up()
     [routing] = check.compare(check.step_until(lambda outputs: outputs and outputs["c"].finished).values())
     versions = routing.policy_version[:-1]
     assert set(versions[:35]) == {4} and versions[-1] == 5 and (np.diff(versions) >= 0).all()
