@@ -73,3 +73,12 @@ def test_a_writer_that_died_before_its_first_commit_has_lost_nothing(lake, tmp_p
     assert run.verify().ok
     lake.gc(grace=0)
     assert (run.verify().ok, len(files_in(lake.url, "tokens"))) == (True, 2)
+
+
+def test_gc_leaves_no_gap_where_a_writer_was_killed_inside_its_first_put(lake, tmp_path):
+    run = lake.create_run("run", SHAPE)
+    writer = run._manifest.keys.next_writer([])
+    lake._store.put(f"commits/run=run/{writer}/.routelake-{0:032x}.tmp", b"PAR1")
+    put(run, "a")
+    assert [key.endswith(".tmp") for key in lake.gc(grace=0).files] == [True]
+    assert run.verify().ok
