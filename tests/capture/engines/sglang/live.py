@@ -43,8 +43,10 @@ def save_model(folder, family="qwen3_moe", seed=0, **overrides):
     """With a tokenizer that has one letter for each token."""
     model = tiny_model(family, seed, **{"max_position_embeddings": 2048} | overrides)
     for name, weight in model.named_parameters():
-        if "linear_attn.out_proj" in name:  # see the stand-ins
+        if "linear_attn.out_proj" in name:  # both as in the stand-ins
             torch.nn.init.zeros_(weight)
+        elif "sinks" in name:
+            torch.nn.init.constant_(weight, -1e4)
     model.save_pretrained(folder)
     letters = ["<pad>", "<eos>", "<bos>", *string.ascii_letters, *string.digits][:VOCAB_SIZE]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: at for at, letter in enumerate(letters)}, []))
@@ -68,6 +70,7 @@ def environment(folder, **more):
         "GLOO_SOCKET_IFNAME": "lo",
         "HF_HUB_OFFLINE": "1",
         "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # or it wants a NUMA node for each rank
         "TORCHDYNAMO_DISABLE": "1",
         "OMP_NUM_THREADS": "1",
         "ROUTELAKE_LAKE": str(folder / "lake"),

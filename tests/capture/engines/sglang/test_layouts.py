@@ -1,5 +1,7 @@
 """Real servers in other layouts and with other models. Each test starts its own."""
 
+import json
+
 import pytest
 
 from tests.capture.engines.sglang.live import LIVE, assert_exact, draw_prompts, save_model, serve
@@ -55,7 +57,10 @@ def test_linear_attention_layers_beside_full_ones(tmp_path):
     sizes |= {f"linear_{name}": 16 for name in ("key_head_dim", "value_head_dim")}
     sizes |= {f"linear_{name}": 2 for name in ("num_key_heads", "num_value_heads")}
     model = save_model(tmp_path / "model", "qwen3_next", num_hidden_layers=4, **sizes)
-    with serve(tmp_path, f"{OWN} --max-mamba-cache-size 64") as server:
+    config = tmp_path / "model/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"full_attention_interval": 4}))
+    flags = "--mamba-radix-cache-strategy no_buffer --disable-overlap-schedule"
+    with serve(tmp_path, f"{OWN} --max-mamba-cache-size 64 {flags}") as server:
         check_a_mixed_load(server, model)
 
 
@@ -89,12 +94,12 @@ def test_kv_from_a_storage_backend_has_no_rows(tmp_path):
 def test_a_decode_server_leaves_the_prompts_rows_missing(tmp_path):
     """SGLang's fake transfer leaves the KV slots as they were, so they still hold the rows of the first reply."""
     save_model(tmp_path / "model")
-    flags = "--disaggregation-mode decode --disaggregation-transfer-backend fake --skip-server-warmup"
+    flags = "--disaggregation-mode decode --disaggregation-transfer-backend fake"
     with serve(tmp_path, flags) as server:
-        prompt = [5, 6, 7]
+        prompt, peer = [5, 6, 7], {"bootstrap_host": "127.0.0.1", "bootstrap_room": 1}
         for key in ("first", "second"):
             length = len(prompt)
-            prompt += server.generate(prompt, routelake={"request_id": key})["output_ids"]
+            prompt += server.generate(prompt, routelake={"request_id": key}, **peer)["output_ids"]
             server.admin("/flush_cache?timeout=30")
             server.flush()
             routing = server.run.get(key)

@@ -9,11 +9,21 @@ def assign_extend_cache_locs_cpu(rows, table, starts, ends, out, width):
     out[: len(packed)] = packed
 
 
+def assign_req_to_token_pool_cpu(rows, table, starts, ends, kv_slots, width):
+    for row, start, part in zip(rows, starts, kv_slots.split((ends - starts).tolist()), strict=True):
+        table[row, start : start + len(part)] = part
+
+
 def fill_accept_out_cache_loc_cpu(accepted, kv_slots, out):
     if ((accepted[:, 1:] >= 0) & (accepted.diff() > 1)).any():
         print("accepted drafts move", flush=True)
     packed = kv_slots[accepted[accepted >= 0]]
     out[: len(packed)] = packed
+
+
+def copy_all_layer_kv_cache_cpu(pointers, strides, targets, sources):
+    """Only SGLang's warm-up comes here, under SGLANG_NATIVE_MOVE_KV_CACHE."""
+    assert torch.equal(targets, sources)
 
 
 def reconstruct_indices_from_tree_mask(mask, lengths, positions, index, children, siblings, batch, size):

@@ -49,19 +49,55 @@ def copy_kv_with_torch(module):
             target.index_copy_(0, dst_indices, src_layers[layer][src_indices])
 
     module.transfer_kv_direct = transfer
+    module.MHATokenToKVPoolHost.pin_memory = property(lambda _: False, lambda *_: None)
 
 
 @amends("sglang.srt.layers.attention.torch_native_backend")
-def verify_drafts(module):
+def complete_the_torch_backend(module):
     import drafts
 
-    drafts.attend_to_trees(module.TorchNativeAttnBackend)
+    backend = module.TorchNativeAttnBackend
+    drafts.attend_to_trees(backend)
+    backend.get_cpu_graph_seq_len_fill_value = lambda _: 1  # for the padding of DP attention
+    forward = backend.forward
+    backend.forward = lambda *arguments, sinks=None, **options: forward(*arguments, **options)
+
+
+@amends("sglang.srt.disaggregation.mode")
+def keep_the_fake_peer_on_loopback(module):
+    module.FAKE_BOOTSTRAP_HOST = "127.0.0.1"
+
+
+@amends("sglang.srt.arg_groups.model_hook")
+def allow_gpt_oss_without_sinks(module):
+    """The test gives transformers sinks that take no weight, to match."""
+    module.attention_backends_of = lambda _: ("intel_amx", "intel_amx")
+
+
+@amends("sglang.srt.layers.moe.fused_moe_native")
+def skip_other_ranks_experts(module):
+    """Under expert parallelism their ids are -1 by now."""
+    forward = module.moe_forward_native
+
+    def moe_forward_native(layer, hidden, chosen, config):
+        weights, ids, _ = chosen
+        columns = zip((weights * (ids >= 0)).split(1, 1), ids.clamp(min=0).split(1, 1), strict=True)
+        return sum(forward(layer, hidden, (*column, None), config) for column in columns)
+
+    module.moe_forward_native = moe_forward_native
 
 
 @amends("sglang.srt.models.qwen3_next")
 def skip_linear_attention(module):
     """Its states are still allocated and cached. The test gives transformers zero weights to match."""
     module.Qwen3GatedDeltaNet.forward = lambda _, hidden_states, *__, **___: hidden_states * 0
+    for name in ("fused_sigmoid_gating_delta_rule_update", "chunk_gated_delta_rule", "fused_gdn_gating"):
+        setattr(module.torch.ops.sgl_kernel, f"{name}_cpu", hollow_member("sgl_kernel", name))
+
+
+@amends("sglang.srt.eplb.expert_distribution")
+def empty_no_cache(module):
+    module.torch.cpu.empty_cache = lambda: None
 
 
 @amends("routelake.capture.engines.sglang.ordered_calls")
