@@ -60,7 +60,7 @@ def test_linear_attention_layers_beside_full_ones(tmp_path):
     config = tmp_path / "model/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"full_attention_interval": 4}))
     flags = "--mamba-radix-cache-strategy no_buffer --disable-overlap-schedule"
-    with serve(tmp_path, f"{OWN} --max-mamba-cache-size 64 {flags}") as server:
+    with serve(tmp_path, f"{OWN} --max-mamba-cache-size 64 {flags}", TRITON_INTERPRET="1") as server:
         check_a_mixed_load(server, model)
 
 
