@@ -2,35 +2,28 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import suppress
-from operator import attrgetter
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 _CACHED_BYTES = 512 << 20
-
-
-class Sized(Protocol):
-    @property
-    def size(self) -> int: ...
-
-
-Item = TypeVar("Item", bound=Sized)
+_ENTRY_BYTES = 400  # that a key and its place take
+# A parsed footer takes a dozen times its bytes, and to touch that much new memory costs more than parsing it again.
+_PARSED_FOOTERS = 16
 
 
 class FileCache:
-    """Safe in threads. Its keys name what never changes, so all snapshots of a lake can share one."""
+    """Safe in threads. Its keys name what never changes, so all snapshots of a lake can share one.
+
+    `fetched(key, make)` and `parsed(key, make)` call `make` unless they remember its result.
+    """
 
     def __init__(self) -> None:
-        self._items: LRUCache[Hashable, Any] = LRUCache(_CACHED_BYTES, attrgetter("size"))
-        self._lock = threading.Lock()
+        self.fetched: Callable[[Hashable, Callable[[], bytes]], bytes] = _remembering(
+            LRUCache(_CACHED_BYTES, lambda data: len(data) + _ENTRY_BYTES)
+        )
+        self.parsed = _remembering(LRUCache(_PARSED_FOOTERS))
 
-    def get(self, key: Hashable, fetch: Callable[[], Item]) -> Item:
-        with self._lock:
-            item: Item | None = self._items.get(key)
-        if item is None:
-            item = fetch()
-            with self._lock, suppress(ValueError):  # it is larger than the cache
-                self._items[key] = item
-        return item
+
+def _remembering(cache: LRUCache[Hashable, Any]) -> Callable[[Hashable, Callable[[], Any]], Any]:
+    return cached(cache, key=lambda key, make: key, lock=threading.Lock())(lambda key, make: make())

@@ -60,6 +60,9 @@ def _values_fit(chunk: pq.ColumnChunkMetaData, count: int, encoding: int, statis
         return False
     if not statistics:
         return True
+    high, low = statistics.get(0x18), statistics.get(0x28)
+    if high and low and (high, low, 0) == (statistics.get(0x58), statistics.get(0x68), statistics.get(0x36)):
+        return True
     highest, lowest = ({statistics[key] for key in keys if key in statistics} for keys in ((0x18, 0x58), (0x28, 0x68)))
     width = _WIDTHS[chunk.physical_type]
     if count == chunk.num_values:
@@ -106,7 +109,7 @@ def _struct(data: bytes, at: int) -> tuple[Struct, int]:
         elif kind == _STRUCT:
             fields[number + kind], at = _struct(data, at)
         elif kind == _BINARY:
-            length, at = _varint(data, at)
+            length, at = (byte, at + 1) if (byte := data[at]) < 0x80 else _varint(data, at)
             fields[number + kind], at = data[at : at + length], at + length
         elif kind in (_TRUE, _FALSE):
             fields[number + kind] = None

@@ -102,7 +102,7 @@ class RunTables:
         return self._listing([partial(self._read_rollup, key, live.corrections(key)) for key in keys])
 
     def _read_rollup(self, key: str, corrections: Hashable) -> Source:
-        return self._cache.get((key, corrections), lambda: in_memory(self._live_rollups.read(key)))
+        return in_memory(self._cache.fetched((key, corrections), partial(self._live_rollups.read, key)))
 
     @cached_property
     def _live_rollups(self) -> LiveRollups:

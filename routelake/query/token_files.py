@@ -16,14 +16,8 @@ from routelake.query import pages
 from routelake.query.bridge import Source, footer_apart
 from routelake.query.file_cache import FileCache
 
-_PARSED_BYTES = 12  # that a byte of footer takes in memory
 _UNREAD = "request_id"  # no view decodes it
 _KEPT_BYTES = 2048  # a row group's positions take less, and `routing` reads them again for each layer
-
-
-class _Kept(NamedTuple):
-    data: bytes
-    size: int = _KEPT_BYTES
 
 
 class _Chunk(NamedTuple):
@@ -35,12 +29,8 @@ class _Chunk(NamedTuple):
 
 
 class _Footer:
-    def __init__(self, store: Store, file: TokenFile) -> None:
-        self.data = _fetch(store, file, file.file_size - file.footer_size, file.file_size)
-        if zlib.crc32(self.data) != file.footer_crc:
-            raise _damaged(store, file, "its footer fails its checksum")
-        self.size = _PARSED_BYTES * file.footer_size
-        self.metadata = metadata = parquet.open_file(self.data).metadata
+    def __init__(self, data: bytes) -> None:
+        self.metadata = metadata = parquet.open_file(data).metadata
         self.schema = metadata.schema
         self._group_starts = [_start(metadata.row_group(n).column(0)) for n in range(metadata.num_row_groups)]
 
@@ -59,10 +49,10 @@ class _Footer:
 
 def verified(store: Store, file: TokenFile, cache: FileCache) -> Source:
     """The commit vouches for the footer, and the footer for the pages. An open file holds no footer in memory."""
-    footer = partial(cache.get, file.file, partial(_Footer, store, file))
+    footer = partial(cache.fetched, file.file, partial(_fetch_footer, store, file))
 
     def fetch(start: int, stop: int) -> bytes:
-        known = footer()
+        known = cache.parsed(file.file, lambda: _Footer(footer()))
         chunks = list(known.chunks(start, stop))
         low = min(start, chunks[0].start) if chunks else start
         data = _fetch(store, file, low, max(stop, chunks[-1].stop) if chunks else stop)
@@ -77,14 +67,21 @@ def verified(store: Store, file: TokenFile, cache: FileCache) -> Source:
     def read(start: int, stop: int) -> bytes:
         if stop - start > _KEPT_BYTES:
             return fetch(start, stop)
-        return cache.get((file.file, start, stop), lambda: _Kept(fetch(start, stop))).data
+        return cache.fetched((file.file, start, stop), partial(fetch, start, stop))
 
     footer()  # a file that is gone fails while it is opened, when another can still stand in for it
-    return footer_apart(Source(file.file_size - file.footer_size, read), lambda: footer().data, file.footer_size)
+    return footer_apart(Source(file.file_size - file.footer_size, read), footer, file.footer_size)
 
 
 def _start(chunk: pq.ColumnChunkMetaData) -> int:
     return int(chunk.dictionary_page_offset or chunk.data_page_offset)
+
+
+def _fetch_footer(store: Store, file: TokenFile) -> bytes:
+    data = _fetch(store, file, file.file_size - file.footer_size, file.file_size)
+    if zlib.crc32(data) != file.footer_crc:
+        raise _damaged(store, file, "its footer fails its checksum")
+    return data
 
 
 def _fetch(store: Store, file: TokenFile, start: int, stop: int) -> bytes:
