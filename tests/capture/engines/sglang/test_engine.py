@@ -45,7 +45,7 @@ def test_the_rows_are_exact_and_the_replies_carry_none(ran):
 def test_a_flush_commits_the_tagged_requests(ran):
     _, _, seen = ran
     assert sorted(seen["flushed"]) == ["n#0", "n#1", *(f"p{at}" for at in range(6))]
-    counts = [stats["requests"] for name in ("stats", "async stats", "from another loop") for stats in seen[name]]
+    counts = [seen[name]["requests"] for name in ("stats", "async stats", "from another loop")]
     assert counts == [8, 9, 9]
 
 
