@@ -31,7 +31,7 @@ def in_memory(data: bytes) -> Source:
     return Source(len(data), lambda start, stop: data[start:stop])
 
 
-def footer_apart(body: Source, footer: Callable[[], bytes], footer_size: int) -> Source:
+def footer_apart(body: Source, footer: bytes) -> Source:
     """A Parquet file of which `body` is read only for its values.
 
     DuckDB finds a footer by reading a guess at its length. Zeros before it, which no reader looks at, take the excess.
@@ -39,11 +39,13 @@ def footer_apart(body: Source, footer: Callable[[], bytes], footer_size: int) ->
     footer_start = body.size + _FOOTER_GUESS
 
     def read(start: int, stop: int) -> bytes:
-        values = body.read(start, min(stop, body.size)) if start < body.size else b""
-        end = footer()[max(start - footer_start, 0) : stop - footer_start] if stop > footer_start else b""
+        if stop <= body.size:
+            return body.read(start, stop)
+        values = body.read(start, body.size) if start < body.size else b""
+        end = footer[max(start - footer_start, 0) : stop - footer_start] if stop > footer_start else b""
         return values.ljust(stop - start - len(end), b"\0") + end
 
-    return Source(footer_start + footer_size, read)
+    return Source(footer_start + len(footer), read)
 
 
 def run_partition(run: str) -> str:

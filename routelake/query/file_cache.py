@@ -1,4 +1,4 @@
-"""What has been fetched for DuckDB: rollups, as they were corrected, and the footers and positions of token files."""
+"""What has been fetched for DuckDB: rollups, as they were corrected, and the footers of token files."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -7,7 +7,6 @@ from typing import Any
 from cachetools import LRUCache, cached
 
 _CACHED_BYTES = 512 << 20
-_ENTRY_BYTES = 400  # that a key and its place take
 # A parsed footer takes a dozen times its bytes, and to touch that much new memory costs more than parsing it again.
 _PARSED_FOOTERS = 16
 
@@ -19,9 +18,7 @@ class FileCache:
     """
 
     def __init__(self) -> None:
-        self.fetched: Callable[[Hashable, Callable[[], bytes]], bytes] = _remembering(
-            LRUCache(_CACHED_BYTES, lambda data: len(data) + _ENTRY_BYTES)
-        )
+        self.fetched: Callable[[Hashable, Callable[[], bytes]], bytes] = _remembering(LRUCache(_CACHED_BYTES, len))
         self.parsed = _remembering(LRUCache(_PARSED_FOOTERS))
 
 

@@ -79,7 +79,7 @@ class Folders:
             self._left_out.pass_over(name, asked_for=name not in self._twins_opened)
             return body[start:stop]
 
-        return footer_apart(Source(len(body), read), lambda: footer, len(footer))
+        return footer_apart(Source(len(body), read), footer)
 
     def _list_stored(self, runs: list[RunTables], list_files: Callable[[RunTables], Listing], empty: Source) -> Listing:
         listing: dict[str, Callable[[], Source]] = {_NO_FILE: lambda: empty}

@@ -100,11 +100,17 @@ def _struct(data: bytes, at: int) -> tuple[Struct, int]:
     fields: Struct = {}
     number = 0
     while tag := data[at]:
+        if tag == 0x15:  # the next field, and an integer: nearly all are
+            number, value, at = number + 0x10, data[at + 1], at + 2
+            if value > 0x7F:
+                value, at = (value & 0x7F | byte << 7, at + 1) if (byte := data[at]) < 0x80 else _varint(data, at - 1)
+            fields[number + _I32] = (value >> 1) ^ -(value & 1)
+            continue
         number, kind, at = number + (tag & 0xF0), tag & 0x0F, at + 1
         if tag < 0x10:
             raise LookupError("no field of a page's header is so far from the one before")
         if kind in (_I32, _I64):
-            value, at = (byte, at + 1) if (byte := data[at]) < 0x80 else _varint(data, at)
+            value, at = _varint(data, at)
             fields[number + kind] = (value >> 1) ^ -(value & 1)
         elif kind == _STRUCT:
             fields[number + kind], at = _struct(data, at)

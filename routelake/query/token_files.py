@@ -2,9 +2,7 @@
 
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 import pyarrow.parquet as pq
 
@@ -20,57 +18,58 @@ _UNREAD = "request_id"  # no view decodes it
 _KEPT_BYTES = 2048  # a row group's positions take less, and `routing` reads them again for each layer
 
 
-class _Chunk(NamedTuple):
-    row_group: int
-    column: int
-    start: int
-    stop: int
-    described: pq.ColumnChunkMetaData
-
-
 class _Footer:
     def __init__(self, data: bytes) -> None:
         self.metadata = metadata = parquet.open_file(data).metadata
-        self.schema = metadata.schema
-        self._group_starts = [_start(metadata.row_group(n).column(0)) for n in range(metadata.num_row_groups)]
+        self.kept: dict[tuple[int, int], bytes] = {}  # short ranges that were verified
+        self._groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        self._group_starts = [_start(group.column(0)) for group in self._groups]
+        self._columns = range(metadata.num_columns)
+        self._first_columns = (0, 0)  # of the last two reads. A scan wants the same of each row group.
 
-    def chunks(self, start: int, stop: int) -> Iterator[_Chunk]:
-        """The column chunks that have bytes in this range."""
-        columns = range(self.metadata.num_columns)
-        for number in range(max(bisect_right(self._group_starts, start) - 1, 0), len(self._group_starts)):
-            chunk_of = self.metadata.row_group(number).column
-            first = bisect_right(columns, start, key=lambda column: _start(chunk_of(column)))
-            for column in columns[max(first - 1, 0) :]:
-                chunk = chunk_of(column)
-                if (begins := _start(chunk)) >= stop:
-                    return
-                yield _Chunk(number, column, begins, begins + chunk.total_compressed_size, chunk)
+    def chunks(self, start: int, stop: int) -> list[tuple[int, int, pq.ColumnChunkMetaData]]:
+        """The start, the column and the description of each column chunk that has bytes in this range."""
+        number = max(bisect_right(self._group_starts, start) - 1, 0)
+        chunk_of = self._groups[number].column
+        for column in self._first_columns:
+            if _start(chunk_of(column)) == start:
+                break
+        else:
+            column = max(bisect_right(self._columns, start, key=lambda each: _start(chunk_of(each))) - 1, 0)
+            self._first_columns = (self._first_columns[1], column)
+        found = []
+        while number < len(self._groups) and (begins := _start(chunk := self._groups[number].column(column))) < stop:
+            found.append((begins, column, chunk))
+            number, column = (number, column + 1) if column + 1 in self._columns else (number + 1, 0)
+        return found
 
 
 def verified(store: Store, file: TokenFile, cache: FileCache) -> Source:
-    """The commit vouches for the footer, and the footer for the pages. An open file holds no footer in memory."""
-    footer = partial(cache.fetched, file.file, partial(_fetch_footer, store, file))
-
-    def fetch(start: int, stop: int) -> bytes:
-        known = cache.parsed(file.file, lambda: _Footer(footer()))
-        chunks = list(known.chunks(start, stop))
-        low = min(start, chunks[0].start) if chunks else start
-        data = _fetch(store, file, low, max(stop, chunks[-1].stop) if chunks else stop)
-        for chunk in chunks:
-            column = known.schema.column(chunk.column)
-            if column.name != _UNREAD and not pages.is_intact(
-                data, chunk.start - low, chunk.described, column.max_definition_level > 0
-            ):
-                raise _damaged(store, file, f"column {column.name} of row group {chunk.row_group} fails its checks")
-        return data[start - low : stop - low]
+    """The commit vouches for the footer, and the footer for the pages."""
+    # Fetched now: a file that is gone must fail while it is opened, when another can still stand in for it.
+    tail = cache.fetched(file.file, partial(_fetch_footer, store, file))
+    known: _Footer | None = None
 
     def read(start: int, stop: int) -> bytes:
-        if stop - start > _KEPT_BYTES:
-            return fetch(start, stop)
-        return cache.fetched((file.file, start, stop), partial(fetch, start, stop))
+        nonlocal known
+        footer = known = known or cache.parsed(file.file, partial(_Footer, tail))
+        if data := footer.kept.get((start, stop)):
+            return data
+        chunks = footer.chunks(start, stop)
+        low = min(start, chunks[0][0]) if chunks else start
+        high = max(stop, chunks[-1][0] + chunks[-1][2].total_compressed_size) if chunks else stop
+        data, schema = _fetch(store, file, low, high), footer.metadata.schema
+        for begins, number, chunk in chunks:
+            column = schema.column(number)
+            nullable = column.max_definition_level > 0
+            if not pages.is_intact(data, begins - low, chunk, nullable) and column.name != _UNREAD:
+                raise _damaged(store, file, f"column {column.name} fails its checks from byte {begins} on")
+        data = data[start - low : stop - low]
+        if len(data) <= _KEPT_BYTES:
+            footer.kept[start, stop] = data
+        return data
 
-    footer()  # a file that is gone fails while it is opened, when another can still stand in for it
-    return footer_apart(Source(file.file_size - file.footer_size, read), footer, file.footer_size)
+    return footer_apart(Source(file.file_size - file.footer_size, read), tail)
 
 
 def _start(chunk: pq.ColumnChunkMetaData) -> int:
