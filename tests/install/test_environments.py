@@ -111,7 +111,7 @@ def test_with_the_dashboard_extra_charts_tokens_sql_and_gauges_are_served(instal
         assert [client.get(path).status_code for path in ("/", "/plotly.min.js", "/api/lake")] == [200] * 3
         assert sum(row[2] for row in rows("heatmap")) == experts.size
         assert "".join(row[-1] for row in rows("request_tokens", request="a", start=0, stop=99)) == "a lake, 湖"
-        assert {row[-1] for row in rows("expert_tokens", layer=0, expert=experts[0, 0, 0])} >= {"a"}
+        assert "l" in [row[-1] for row in rows("expert_tokens", layer=0, expert=experts[2, 0, 0])]  # its only use
         assert client.post("/api/sql", content="SELECT count(*) FROM routing").json()["rows"] == [[experts.size]]
         assert 'run="run"' in client.get("/metrics").text
 
