@@ -23,8 +23,8 @@ logger = logging.getLogger("routelake.capture")
 
 # Preempted requests' rows wait in host memory until the request ends. Beyond this they are dropped.
 MAX_HELD_BYTES = 8 * 2**30
-# Rows leave the device ahead of the writer, so that a burst of finishes finds room in the staging: up to this much.
-_MAX_DOWNLOADED_BYTES = 2 * 2**30
+# Rows leave the device ahead of the writer, so that a burst of finishes finds room: up to this many stagings' worth.
+_STAGINGS_AHEAD = 4
 # Waking this thread would cost the stepping thread a system call, and then the GIL just as it launches its next step.
 _POLL_SECONDS = 0.05
 
@@ -58,7 +58,7 @@ class Batch:
 
 
 class AppendThread:
-    def __init__(self, writer: AnyWriter, checker: RowChecker, device: torch.device) -> None:
+    def __init__(self, writer: AnyWriter, checker: RowChecker, device: torch.device, staging_bytes: int) -> None:
         self.counters = Counters()
         self.tokens_done = 0
         self._writer = writer
@@ -72,7 +72,7 @@ class AppendThread:
         self.hurry = threading.Event()  # look now, and not only at the next poll
         self._queue: deque[Batch | threading.Event | Literal["forget", "stop"]] = deque()
         self._downloaded: deque[Item | threading.Event | Literal["forget", "stop"]] = deque()
-        self._downloaded_bytes = 0
+        self._downloaded_bytes, self._max_downloaded_bytes = 0, _STAGINGS_AHEAD * staging_bytes
         self.put = self._queue.append
         self._thread = threading.Thread(target=self._run, name="routelake-capture", daemon=True)
         self._thread.start()
@@ -123,7 +123,7 @@ class AppendThread:
 
     def _next(self) -> Item | threading.Event | str:
         while True:
-            while self._queue and self._downloaded_bytes < _MAX_DOWNLOADED_BYTES:
+            while self._queue and self._downloaded_bytes < self._max_downloaded_bytes:
                 if isinstance(job := self._queue.popleft(), Batch):
                     self._download(job)
                 else:

@@ -76,9 +76,8 @@ class Recorder:
         if writer is not None:
             with torch.inference_mode(False):
                 self._table = Table(layout, num_blocks, page_size, num_host_blocks, self._device)
-                self._appender = AppendThread(
-                    writer, RowChecker(layout, page_size, shape.moe_layers, self._table.versions), self._device
-                )
+                checker = RowChecker(layout, page_size, shape.moe_layers, self._table.versions)
+                self._appender = AppendThread(writer, checker, self._device, staging_bytes)
                 self._launcher = FinishLauncher(self._table, self._appender, staging_bytes, when_full == "wait")
             self._synchronize()  # the engine may step on another stream than this one
         self._forward = ForwardPass(shape, self._table, self._device, per_layer, extra_columns, token_group)

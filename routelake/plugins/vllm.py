@@ -3,7 +3,7 @@
 from functools import wraps
 from typing import Any
 
-OPTION = "routelake"
+OPTION = "routelake"  # in `additional_config`
 
 
 def register() -> None:

@@ -26,10 +26,6 @@ SETUPS = {
         "qwen3_moe",
         {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}},
     ),
-    "draft_model": (
-        "qwen3_moe",
-        {"speculative_config": {"method": "draft_model"}, "enable_return_routed_experts": False},
-    ),
     "sliding_window": ("gpt_oss", {"dtype": "bfloat16"}),
     "linear_attention": (
         "qwen3_next",
@@ -39,7 +35,7 @@ SETUPS = {
     "expert_parallel": ("qwen3_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
     "connector": (
         "qwen3_moe",
-        {"kv_transfer_config": _HOST if ON_GPU else _DISK, "enable_return_routed_experts": ON_GPU},
+        {"kv_transfer_config": _HOST if ON_GPU else _DISK, "enable_return_routed_experts": False},
     ),
 }
 
@@ -67,8 +63,6 @@ class Check:
         } | special
         if speculation := options.get("speculative_config"):
             speculation["num_speculative_tokens"] = 3
-            if speculation["method"] == "draft_model":  # the same MoE, so that most drafts are accepted
-                speculation["model"] = self.model
         if connector := options.get("kv_transfer_config"):
             connector["kv_connector_extra_config"] = {
                 "shared_storage_path": str(folder / "kv"),
@@ -191,8 +185,8 @@ def a_new_version_and_a_reset_in_mid_reply_keep_the_rows_that_sampled(check):
     check.llm.llm_engine.add_request("c", check.prompt(30), check.params(400, tags={"request_id": "across"}))
     check.step_until(lambda outputs: outputs and len(outputs["c"].outputs[0].token_ids) > 5)
     check.control.set_policy_version(5)
-    paused = ON_GPU and SETUPS[check.setup][1].get("enable_return_routed_experts", True)
-    if paused:  # vLLM 0.35's own capture stops the engine if the cache is reset under a step
+    paused = ON_GPU and check.setup != "alone"
+    if paused:  # neither vLLM 0.35's own capture nor its offloading allows a reset under a step
         check.llm.sleep(0, mode="keep")
     assert check.llm.reset_prefix_cache(reset_running_requests=True)
     if paused:

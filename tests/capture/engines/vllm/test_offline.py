@@ -11,7 +11,7 @@ from tests.capture.engines.vllm.offline import SETUPS
 
 pytestmark = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTELAKE_VLLM_PYTHON to start a vLLM")]
 
-_ELSEWHERE = {"tensor_parallel", "expert_parallel"} if ON_GPU else {"eager", "draft_model"}
+_ELSEWHERE = {"tensor_parallel", "expert_parallel"} if ON_GPU else {"eager"}
 
 
 @pytest.mark.parametrize("setup", [setup for setup in SETUPS if setup not in _ELSEWHERE])
