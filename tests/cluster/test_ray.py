@@ -137,3 +137,12 @@ def test_namesakes_in_two_lakes_are_refused_and_not_compared_with_themselves(tmp
     runs = [routelake.Lake(tmp_path / name).create_run("run", routelake.ModelShape(2, 4, 2)) for name in "ab"]
     with pytest.raises(routelake.InputError, match="both named 'run'"):
         cluster.compare(*runs)
+
+
+def test_a_scan_names_a_damaged_file(job, lake):
+    [(key,)] = routelake.connect(lake).sql("SELECT max(file) FROM segments WHERE run = 'a' AND step = 1").fetchall()
+    data = bytearray(lake._store.get(key))
+    data[len(data) - 8 - int.from_bytes(data[-8:-4], "little") - 2] ^= 1  # in the last layer's last page
+    lake._store.put(key, bytes(data))
+    with pytest.raises(routelake.FormatError, match=f"{key} is damaged"):
+        cluster.coactivation(lake.run("a"))
