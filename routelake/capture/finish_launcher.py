@@ -1,5 +1,6 @@
 """The stepping thread's side of a finish: plan the gather, launch it, and leave the rest to the append thread."""
 
+import math
 import threading
 from collections.abc import Iterable
 from itertools import pairwise
@@ -22,8 +23,10 @@ _MAX_PLAN_WORDS = UPLOAD_WORDS // 8  # of one launch, so that it fits the memory
 
 
 class FinishLauncher:
-    def __init__(self, table: Table, appender: AppendThread, staging_bytes: int, wait: bool) -> None:
-        self._table, self._appender, self._wait = table, appender, wait
+    def __init__(self, table: Table, appender: AppendThread, staging_bytes: int, wait_seconds: float) -> None:
+        self._table, self._appender, self._wait_seconds = table, appender, wait_seconds
+        self._downloaded = threading.Event()  # unset while a wait that timed out is still unanswered
+        self._downloaded.set()
         self._staging = Staging(max(staging_bytes // 8, table.layout.count_words), table.device)
         self._saved: dict[str, int] = {}  # preempted requests, and the position up to which their rows are held
         self._tokens_put = 0
@@ -82,7 +85,7 @@ class FinishLauncher:
                 action, request, handle, num_tokens, token_ids, logprobs, labels, reason or request.finish_reason
             )
             held = self._saved.pop(handle, None)
-            if self._tokens_put - self._appender.tokens_done > MAX_BACKLOG_TOKENS and not self._wait:
+            if self._tokens_put - self._appender.tokens_done > MAX_BACKLOG_TOKENS and self._wait_seconds < math.inf:
                 error = StorageError(f"the recorder is over {MAX_BACKLOG_TOKENS} tokens ahead of its writer")
                 self._appender.lose(request.request_id, max(num_tokens - 1 - start, 0), error)
                 if held is not None:  # so that the append thread lets go of its rows
@@ -115,9 +118,11 @@ class FinishLauncher:
 
     def _reserve(self, num_words: int) -> int | None:
         offset = self._staging.reserve(num_words)
-        if offset is None and self._wait:
-            self._send(downloaded := threading.Event())
-            downloaded.wait()
+        if offset is None and self._wait_seconds and self._downloaded.is_set():
+            self._downloaded.clear()
+            self._send(self._downloaded)
+            if not self._downloaded.wait(min(self._wait_seconds, threading.TIMEOUT_MAX)):
+                return None
             if num_words > self._staging.size:
                 self._staging = Staging(num_words, self._table.device)
                 self._gather_from = None

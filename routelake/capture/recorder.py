@@ -1,5 +1,6 @@
 """The engine-neutral recorder. docs/capture.md shows how to wire it in."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, Self
@@ -17,7 +18,7 @@ from routelake.kernels.layout import IGNORE, RECORD, SUSPEND, Layout
 from routelake.kernels.step import StepTokens
 from routelake.lake.shape import ModelShape
 from routelake.lake.write.writer_process import AnyWriter
-from routelake.validation import whole_number
+from routelake.validation import seconds, whole_number
 
 # The default staging is as large as the table, so that every running request can finish at once, plus this.
 SPARE_STAGING_BYTES = 64 * 2**20
@@ -34,6 +35,7 @@ class Recorder:
     is the number of shared experts' columns after the top-k. `token_group` is a process group whose ranks each route
     one consecutive slice of a step's tokens. A rank that stores nothing passes `writer=None` and the `shape`.
     `when_full="wait"` makes a finish wait until earlier rows have left the staging, instead of dropping its own.
+    After a wait of `wait_seconds`, rows are dropped until the staging moves again.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Recorder:
         shape: ModelShape | None = None,
         staging_bytes: int | None = None,
         when_full: Literal["drop", "wait"] = "drop",
+        wait_seconds: float = math.inf,
     ) -> None:
         if writer is not None:
             if shape not in (None, writer.run.shape):
@@ -59,6 +62,7 @@ class Recorder:
             raise InputError("a recorder without a writer needs the model's shape")
         if when_full not in ("drop", "wait"):
             raise InputError(f"when_full must be 'drop' or 'wait', not {when_full!r}")
+        wait_seconds = seconds("wait_seconds", wait_seconds) if when_full == "wait" else 0
         num_blocks, page_size = whole_number("num_blocks", num_blocks, 1), whole_number("page_size", page_size, 1)
         num_host_blocks = whole_number("num_host_blocks", num_host_blocks)
         extra_columns = whole_number("extra_columns", extra_columns)
@@ -78,7 +82,7 @@ class Recorder:
                 self._table = Table(layout, num_blocks, page_size, num_host_blocks, self._device)
                 checker = RowChecker(layout, page_size, shape.moe_layers, self._table.versions)
                 self._appender = AppendThread(writer, checker, self._device, staging_bytes)
-                self._launcher = FinishLauncher(self._table, self._appender, staging_bytes, when_full == "wait")
+                self._launcher = FinishLauncher(self._table, self._appender, staging_bytes, wait_seconds)
             self._synchronize()  # the engine may step on another stream than this one
         self._forward = ForwardPass(shape, self._table, self._device, per_layer, extra_columns, token_group)
 
@@ -174,11 +178,7 @@ class Recorder:
         """End these requests with `reason` as their finish reason. Without `keep`, only their tokens are stored."""
         self._end(requests, "store" if keep else "drop", reason)
 
-    def discard(self, requests: Iterable[Request]) -> None:
-        """End these requests, and store nothing of them. Their rows count as dropped."""
-        self._end(requests, "skip", None)
-
-    def _end(self, requests: Iterable[Request], action: Literal["store", "drop", "skip"], reason: str | None) -> None:
+    def _end(self, requests: Iterable[Request], action: Literal["store", "drop"], reason: str | None) -> None:
         if self._launcher is not None:
             self._launcher.submit(requests, "skip" if self._suspended else action, reason)
         elif self._appender is not None:

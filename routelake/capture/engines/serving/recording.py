@@ -9,6 +9,7 @@ from routelake.capture.recorder import Recorder
 from routelake.lake.shape import ModelShape
 from routelake.lake.write.writer_process import WriterProcess
 
+_WAIT_SECONDS = 5.0  # for room in the staging; a writer that takes longer is stuck
 CLOSE_SECONDS = 3.0  # vLLM gives a worker 5 seconds to stop
 
 
@@ -27,7 +28,12 @@ class Recording:
             self.writer = WriterProcess(options.open_run(shape, model), **writer_options)
         try:
             self.recorder = Recorder(
-                self.writer, shape=shape, staging_bytes=options.staging_bytes, when_full="wait", **recorder_options
+                self.writer,
+                shape=shape,
+                staging_bytes=options.staging_bytes,
+                when_full="wait",
+                wait_seconds=_WAIT_SECONDS,
+                **recorder_options,
             )
         except BaseException:
             if self.writer is not None:

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from vllm.distributed import get_tp_group
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequestType
 
@@ -47,12 +48,15 @@ class FrontEnd:
         self._only_tagged = options.only_tagged
         # `LLM` numbers its requests from 0 in every process.
         self._prefix = f"{uuid.uuid4().hex[:12]}-" if offline else ""
+        if engine.vllm_config.parallel_config.distributed_executor_backend == "external_launcher":
+            self._prefix = get_tp_group().broadcast_object(self._prefix)  # each rank has a front end, and one stores
         self._has_logprobs = engine.vllm_config.model_config.logprobs_mode.endswith("logprobs")
         self._states = engine.output_processor.request_states
-        self._ended: list[tuple[Any, str]] = []
+        self._ended: dict[Any, str] = {}  # vLLM's state of a request, and its finish reason
         processor = engine.output_processor
         wrap(processor, "add_request", self._add_request)
-        wrap(processor, "_update_stats_from_finished", self._finished)
+        wrap(processor, "_finish_request", self._finish)
+        wrap(processor, "_update_stats_from_finished", self._give_reason)
         wrap(processor, "process_outputs", self._process_outputs)
         wrap(processor, "abort_requests", self._abort_requests)
         if hasattr(self._client, "get_core_engine_for_request"):
@@ -99,8 +103,12 @@ class FrontEnd:
             watched.engine = engine
         return engine
 
-    def _finished(self, original: Callable[..., None], state: Any, reason: Any, *args: Any) -> None:
-        self._ended.append((state, str(reason)))
+    def _finish(self, original: Callable[..., None], state: Any) -> None:
+        self._ended[state] = "error"  # any other ending gives its reason next
+        original(state)
+
+    def _give_reason(self, original: Callable[..., None], state: Any, reason: Any, *args: Any) -> None:
+        self._ended[state] = str(reason)
         original(state, reason, *args)
 
     def _process_outputs(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -114,15 +122,15 @@ class FrontEnd:
         states = dict(self._states)
         aborted = original(*args, **kwargs)
         with self.guard("delivering requests"):
-            self._ended += [(states[handle], "abort") for handle in aborted]
+            self._ended |= {states[handle]: "abort" for handle in aborted}
             self._deliver()
         return aborted
 
     def _deliver(self) -> dict[str, _Watched]:
         """It is on the socket before the caller has the reply, so a flush that follows the reply includes it."""
-        ended, self._ended = self._ended, []
+        ended, self._ended = self._ended, {}
         by_engine, delivered = defaultdict(list), {}
-        for state, reason in ended:
+        for state, reason in ended.items():
             if watched := vars(state).pop("routelake", None):
                 delivered[state.external_req_id] = watched
                 by_engine[watched.engine].append(self._delivery(state, watched, reason))
@@ -137,7 +145,7 @@ class FrontEnd:
             state.request_id,
             watched.tags.key(watched.reply_id, watched.choice),
             count,
-            watched.tags.request_fields() | {"cached_tokens": state.num_cached_tokens, "finish_reason": reason},
+            watched.tags.request_fields() | {"finish_reason": reason},
             array("f", logprobs[:count]).tobytes() if logprobs else None,
         )
 

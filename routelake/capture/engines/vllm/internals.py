@@ -24,18 +24,16 @@ NAMES = {
     "vllm.v1.engine.core_client:AsyncMPClient": "_send_input _call_utility_async client_index",
     "vllm.v1.engine.core_client:DPAsyncMPClient": "get_core_engine_for_request",
     "vllm.v1.engine.output_processor:OutputProcessor": (
-        "request_states add_request process_outputs abort_requests _update_stats_from_finished"
+        "request_states add_request process_outputs abort_requests _finish_request _update_stats_from_finished"
     ),
-    "vllm.v1.engine.output_processor:RequestState": (
-        "external_req_id detokenizer logprobs_processor num_cached_tokens"
-    ),
+    "vllm.v1.engine.output_processor:RequestState": ("external_req_id detokenizer logprobs_processor"),
     "vllm.v1.request:Request": "_all_token_ids num_prompt_tokens num_computed_tokens sampling_params",
     "vllm.v1.core.sched.scheduler:Scheduler": (
         "requests kv_cache_manager kv_cache_config schedule _preempt_request _free_request"
     ),
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool get_blocks",
     "vllm.v1.core.block_pool:BlockPool": "get_new_blocks",
-    "vllm.v1.core.sched.output:SchedulerOutput": "kv_cache_block_copies num_scheduled_tokens",
+    "vllm.v1.core.sched.output:SchedulerOutput": "kv_cache_block_copies scheduled_new_reqs num_scheduled_tokens",
     "vllm.v1.worker.worker_base:WorkerWrapperBase": "worker initialize_from_config",
     "vllm.v1.worker.gpu_worker:Worker": "model_runner compile_or_warm_up_model execute_model shutdown",
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner": "block_tables input_buffers _dummy_run get_model",

@@ -4,7 +4,7 @@ import queue
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +15,13 @@ from routelake.capture.engines.vllm.messages import CONTROL, DELIVER, EVENTS, ST
 from routelake.capture.request import Request
 from routelake.models.patches import wrap
 
-_ORPHAN_SECONDS = 600.0  # after this, a finished request's front end is taken to have given its caller nothing
 _LAST_DELIVERIES_SECONDS = 1.0
+_CACHED = "routelake_cached_tokens"  # an attribute of vLLM's request
 
 
-class _Held(NamedTuple):
-    request: Any
-    since: float
+def _phases(request: Any) -> dict[str, Any]:
+    """The finish kernel counts experts between these edges. The writer must count again if it is given others."""
+    return {"prompt_tokens": request.num_prompt_tokens, "cached_tokens": getattr(request, _CACHED, 0)}
 
 
 class SchedulerTap:
@@ -33,7 +33,7 @@ class SchedulerTap:
         self._events: list[Event] = []
         self._guard = Guard(lambda: self._events.append(("clear_requests", ())))
         self._preempted: set[str] = set()
-        self._held: dict[str, _Held] = {}  # finished here, and not yet delivered; the oldest first
+        self._held: dict[str, Any] = {}  # finished here, and not yet delivered
         self._delivered: set[str] = set()  # delivered, and not yet finished here
         wrap(core.scheduler, "schedule", self._schedule)
         wrap(core.scheduler, "_preempt_request", self._preempt)
@@ -51,7 +51,6 @@ class SchedulerTap:
             with self._guard("storing a request"):
                 self._store(Delivery(*delivery))
         with self._guard("storing a request"):
-            self._discard_orphans(time.monotonic() - _ORPHAN_SECONDS)
             if self._events and not self._scheduler.has_unfinished_requests():  # no step is coming
                 self.control("nothing", None)
 
@@ -62,11 +61,15 @@ class SchedulerTap:
 
     def _schedule(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)
-        if self._events or self._preempted or output.kv_cache_block_copies:
+        if self._events or self._preempted or output.scheduled_new_reqs or output.kv_cache_block_copies:
             with self._guard("scheduling"):
+                for new in output.scheduled_new_reqs:  # a resumed request keeps its first count
+                    vars(self._scheduler.requests[new.req_id]).setdefault(_CACHED, new.num_computed_tokens)
                 for handle in [handle for handle in self._preempted if handle in output.num_scheduled_tokens]:
                     self._preempted.remove(handle)
-                    self._events.append(("keep_held", (handle, self._scheduler.requests[handle].num_tokens - 1)))
+                    request = self._scheduler.requests[handle]
+                    num_rows = request.num_tokens - 1 if request.num_output_tokens else 0  # those that gave it tokens
+                    self._events.append(("keep_held", (handle, num_rows)))
                 if copies := output.kv_cache_block_copies:
                     self._events.append(("copy_blocks", tuple(zip(*copies, strict=True))))
             setattr(output, EVENTS, self._events)
@@ -88,7 +91,7 @@ class SchedulerTap:
     def _free(self, original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
         with self._guard("finishing a request"):
             if self._hold(request, min(request.num_computed_tokens, request.num_tokens - 1)):
-                self._held[request.request_id] = _Held(request, time.monotonic())
+                self._held[request.request_id] = request
             self._preempted.discard(request.request_id)
             self._delivered.discard(request.request_id)
         return original(request, *args, **kwargs)
@@ -99,14 +102,14 @@ class SchedulerTap:
         if start is None or handle in self._delivered:
             self._add("preempt", [Request(handle, (), ())])  # the recorder must know that blocks change hands
             return False
-        fields = {"computed_tokens": num_rows, "start": start, "prompt_tokens": request.num_prompt_tokens}
+        fields = {"computed_tokens": num_rows, "start": start, **_phases(request)}
         self._add("preempt", [Request(handle, range(request.num_tokens), self._blocks(handle), **fields)])
         return True
 
     def _store(self, delivery: Delivery) -> None:
         handle = delivery.handle
-        if held := self._held.pop(handle, None):
-            request, blocks = held.request, []
+        if request := self._held.pop(handle, None):
+            blocks = []
         elif request := self._scheduler.requests.get(handle):  # a stop string or an abort has ended it
             blocks = self._blocks(handle)
             self._delivered.add(handle)
@@ -118,16 +121,11 @@ class SchedulerTap:
             blocks,
             handle=handle,
             computed_tokens=request.num_computed_tokens,
-            prompt_tokens=request.num_prompt_tokens,
             logprobs=None if delivery.logprobs is None else np.frombuffer(delivery.logprobs, np.float32),
+            **_phases(request),
             **delivery.fields,
         )
         self._add("finish" if delivery.num_output_tokens else "abort_unsampled", [ended])
-
-    def _discard_orphans(self, before: float) -> None:
-        while self._held and next(iter(self._held.values())).since < before:
-            request = self._held.pop(next(iter(self._held))).request
-            self._add("discard", [Request(request.request_id, range(request.num_tokens), ())])
 
     def _blocks(self, handle: str) -> list[int]:
         return [block.block_id for block in self._scheduler.kv_cache_manager.get_blocks(handle).blocks[self._group]]

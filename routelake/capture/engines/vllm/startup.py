@@ -66,6 +66,8 @@ def _unsupported(config: Any) -> dict[str, Any]:
         "elastic expert parallelism": parallel.enable_elastic_ep,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
         "a specialised decode back end": config.additional_config.get("decode_backend", "auto") != "auto",
+        "its old executor for Ray": parallel.distributed_executor_backend == "ray"
+        and not getattr(envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True),
         "the Rust front end": envs.VLLM_USE_RUST_FRONTEND,
         "a model that does not generate": model.runner_type != "generate",
         "a model that runs a layer several times": getattr(model.hf_text_config, "num_layer_visits", None),

@@ -15,6 +15,7 @@ from tests.s3_server import free_port
 PYTHON = os.environ.get("ROUTELAKE_VLLM_PYTHON")
 ROOT = Path(__file__).parents[4]
 ON_GPU = shutil.which("nvidia-smi") is not None
+STAND_INS = "tests.capture.engines.vllm.cpu_stand_ins.Extension"
 
 _SETTINGS = {
     "VLLM_HOST_IP": "127.0.0.1",

@@ -9,7 +9,8 @@ import torch
 
 import routelake
 from routelake.capture import control
-from tests.capture.engines.vllm.launch import ON_GPU
+from routelake.lake.internal import snapshot_of
+from tests.capture.engines.vllm.launch import ON_GPU, STAND_INS
 from tests.capture.engines.vllm.models import VOCAB_SIZE
 from tests.capture.hooks import router_outputs, stacked
 
@@ -32,7 +33,10 @@ SETUPS = {
         {"dtype": "bfloat16", "enable_prefix_caching": True, "gdn_prefill_backend": "triton"},
     ),
     "tensor_parallel": ("qwen3_moe", {"tensor_parallel_size": 2}),
-    "expert_parallel": ("qwen3_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+    "expert_parallel": (
+        "qwen3_moe",
+        {"tensor_parallel_size": 2, "enable_expert_parallel": True, "worker_extension_cls": STAND_INS},
+    ),
     "connector": (
         "qwen3_moe",
         {"kv_transfer_config": _HOST if ON_GPU else _DISK, "enable_return_routed_experts": False},
@@ -147,6 +151,14 @@ def chunks_prefixes_samples_and_preemptions(check):
         assert 0 < check.metric("spec_decode_num_accepted_tokens") < check.metric("spec_decode_num_draft_tokens")
 
 
+def cached_tokens_are_the_engines_own_count(check):
+    check.generate(prompt := check.prompt(150), check.params())
+    [output] = check.llm.generate(prompt, check.params(), use_tqdm=False)
+    [routing] = check.compare([output])
+    [segment] = snapshot_of(check.run).lookup([routing.request_id])[0].segments.to_pylist()
+    assert segment["cached_tokens"] == output.num_cached_tokens
+
+
 def stop_strings_cut_what_the_engine_ran_on_to(check):
     routings = check.generate([check.prompt(20) for _ in range(12)], check.params(20, stop=["77", "w1"], logprobs=0))
     assert {routing.finish_reason for routing in routings} >= {"stop"}
@@ -229,6 +241,7 @@ def main(setup, folder):
     check, failed = Check(setup, Path(folder)), []
     for part in (
         chunks_prefixes_samples_and_preemptions,
+        cached_tokens_are_the_engines_own_count,
         stop_strings_cut_what_the_engine_ran_on_to,
         tags_and_turns,
         an_abort_stores_what_the_caller_had,

@@ -27,6 +27,7 @@ def test_the_lake_holds_what_the_engine_routed(setup, tmp_path):
     print(log.read_text()[-12000:])
     assert status == 0
     assert "lacks" in log.read_text()  # our warning of the rows that were cached while suspended
+    assert ("copies each layer's expert ids" in log.read_text()) == (setup == "expert_parallel")
     run, deadline = routelake.Lake(tmp_path / "lake").run("r"), time.monotonic() + 20
     while "last" not in run.request_ids() and time.monotonic() < deadline:
         time.sleep(0.2)

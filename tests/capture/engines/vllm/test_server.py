@@ -18,7 +18,7 @@ from tests.capture.engines.vllm.models import save_model
 pytestmark = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTELAKE_VLLM_PYTHON to start a vLLM")]
 
 FLAGS = [
-    *["--max-model-len", 512, "--max-num-seqs", 8, "--kv-cache-memory-bytes", 2**28, "--gpu-memory-utilization", 0.05],
+    *["--max-model-len", 512, "--max-num-seqs", 8, "--gpu-memory-utilization", 0.15],
     *["--served-model-name", "m", "--api-key", "secret", "--enable-return-routed-experts"],
     *(["--dtype", "bfloat16"] if ON_GPU else ["--dtype", "float32", "--enforce-eager"]),
 ]
@@ -153,7 +153,10 @@ def test_a_stop_with_no_grace_and_no_flush_commits_every_reply(server):
 @pytest.mark.skipif(ON_GPU, reason="needs two devices, or a CPU")
 @pytest.mark.parametrize("flags", [["--api-server-count", 1], ["--enable-expert-parallel"]], ids=["data", "expert"])
 def test_each_engine_of_a_data_parallel_server_stores_its_own_requests(tmp_path, flags):
-    with running(tmp_path, "--data-parallel-size", 2, *flags) as server, ThreadPoolExecutor(8) as pool:
+    with (
+        running(tmp_path, "--data-parallel-size", 2, "--kv-cache-memory-bytes", 2**28, *flags) as server,
+        ThreadPoolExecutor(8) as pool,
+    ):
         prompts = [list(range(5, 10 + 7 * number)) for number in range(12)]
         replies = pool.map(lambda prompt: server.post("/v1/completions", **SAMPLE, prompt=prompt), prompts)
         for prompt, reply in zip(prompts, list(replies), strict=True):
@@ -172,7 +175,7 @@ def test_each_engine_of_a_data_parallel_server_stores_its_own_requests(tmp_path,
 )
 def test_what_cannot_be_recorded_stops_the_start_with_its_cause(tmp_path, flags, more, cause):
     model = save_model(tmp_path / "model", weights=False)
-    flags = [*FLAGS[:8], "--enforce-eager", "--host", "127.0.0.1", *flags, *option(tmp_path, **more)]
+    flags = [*FLAGS[:6], "--enforce-eager", "--host", "127.0.0.1", *flags, *option(tmp_path, **more)]
     with started(["-m", "vllm.entrypoints.cli.main", "serve", model, *flags], tmp_path / "log") as process:
         assert process.wait(300) != 0
     assert cause in (tmp_path / "log").read_text().splitlines()[-1]
