@@ -254,7 +254,8 @@ class BatchQueue:
             batch = item.batch or self._load(item)
             if batch is None:
                 return
-            prepared = self._committer.prepare(batch, spooled=bool(item.spooled))
+            adopted = item.spooled is not None and item.spooled.adopted
+            prepared = self._committer.prepare(batch, spooled=bool(item.spooled), adopted=adopted)
             with item.lock:
                 item.prepared = prepared
                 if item.spooled:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -69,6 +70,7 @@ class Committer:
         self._writer = ""
         self._sequence = 0
         self._revision_key = ""  # the last that this writer id has claimed
+        self._begun: list[tuple[str, datetime]] = []  # the segments whose files may be on their way for this number
         self._outdated = Outdated(store, manifest)
 
     def encode(self, batch: Batch) -> _Encoded:
@@ -84,18 +86,22 @@ class Committer:
                 batch.encoded = _Encoded(rollup, token_files)
             return batch.encoded
 
-    def prepare(self, batch: Batch, spooled: bool = False) -> Prepared:
+    def prepare(self, batch: Batch, spooled: bool = False, adopted: bool = False) -> Prepared:
         """Store the batch's token files and rollup. After a failure, call again.
 
-        A batch that is `spooled` loses what has been deleted or corrected since it was appended.
+        A batch that is `spooled` loses what has been deleted since it was appended.
+        One that is `adopted` from a dead writer loses what has been corrected too.
         """
         if spooled:
-            batch = self._without_outdated(batch)
+            batch = self._without_outdated(batch, adopted)
             if not batch.segments and not batch.entries:  # a commit needs an entry, and this one harms nobody
                 return Committer(self._store, self._manifest).prepare(Batch(entries=[{"kind": Kind.SEAL}]))
-        if not self._writer:
+        segments = [(segment.info.request_id, segment.info.captured_at) for segment in batch.segments]
+        # A put that timed out may still land, so its key must never be given other rows.
+        if not self._writer or self._begun not in ([], segments):
             self._writer = self._keys.next_writer(self._store.list_names(self._keys.area("commits"), self._keys.uid))
             self._sequence, self._revision_key = 0, ""
+        self._begun = segments
         encoded, stem = self.encode(batch), self._keys.writers_stem(self._writer, self._sequence)
         jobs: list[Callable[[], Any]] = [self._check_run]
         kinds = {entry["kind"] for entry in batch.entries}
@@ -128,11 +134,12 @@ class Committer:
         if spooled and any(self._outdated.deleted(commit.decode(*place, data, key).entries.to_pylist())):
             # It may have landed, or be on its way. A fence settles that.
             self._store.put_if_absent(key, commit.encode(*place, [{"kind": Kind.FENCE}], self._manifest.version))
-            landed = self._store.get(key) == data
+            landed = self._store.get(key) == data or self._outdated.has_landed(*place)
         else:  # The same bytes at the key mean that only a reply was lost.
             landed = self._store.put_if_absent(key, data) or self._store.get(key) == data
         if prepared.writer == self._writer:
             self._writer, self._sequence = (self._writer if landed else ""), self._sequence + 1
+            self._begun = []
         if landed and prepared.seals:
             with suppress(StorageError):  # all is committed: the receipt only lets `verify` notice a later loss
                 self._store.put(self._keys.seal(*place), b"")
@@ -143,8 +150,9 @@ class Committer:
         while not self.confirm(self.prepare(Batch(entries=[*entries, {"kind": Kind.SEAL}]))):
             pass
 
-    def _without_outdated(self, batch: Batch) -> Batch:
-        entries = [vars(segment.info) for segment in batch.segments] + self._outdated.without_corrected(batch.entries)
+    def _without_outdated(self, batch: Batch, adopted: bool) -> Batch:
+        others = self._outdated.without_corrected(batch.entries) if adopted else batch.entries
+        entries = [vars(segment.info) for segment in batch.segments] + others
         deleted, split = self._outdated.deleted(entries), len(batch.segments)
         if gone := sorted({entry["request_id"] for entry in compress(entries, deleted)}):
             logger.warning(

@@ -4,9 +4,9 @@ The store was out of reach when the batch was made, so nothing there says which 
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from routelake.errors import FormatError
@@ -30,7 +30,6 @@ class Outdated:
         self._store = store
         self._keys = manifest.keys
         self._catalog = Catalog(store, manifest)
-        self._opened = datetime.now(UTC)
         self._deletions: dict[str, Deletion | None] = {}
         self._deleted_at: dict[str, datetime] = {}  # by request, since its other entries may have no step to go by
 
@@ -39,26 +38,33 @@ class Outdated:
         begun = min((entry["captured_at"] for entry in entries if entry.get("captured_at")), default=None)
         if begun is None:
             return [False] * len(entries)
-        dated = [(entry.get("request_id"), entry.get("step"), entry.get("captured_at") or begun) for entry in entries]
+        dated = [(entry.get("request_id"), entry.get("captured_at") or begun) for entry in entries]
         for deletion in self._deletions_since(begun):
-            for request_id, step, moment in dated:
-                if request_id and moment <= deletion.deleted_at and deletion.matches(request_id, step):
+            steps = self._steps(entries, deletion.deleted_at) if deletion.steps else {}
+            for request_id, moment in dated:
+                if request_id and moment <= deletion.deleted_at and deletion.matches(request_id, steps.get(request_id)):
                     known = self._deleted_at.get(request_id, deletion.deleted_at)
                     self._deleted_at[request_id] = max(known, deletion.deleted_at)
-        return [name in self._deleted_at and moment <= self._deleted_at[name] for name, _, moment in dated]
+        return [name in self._deleted_at and moment <= self._deleted_at[name] for name, moment in dated]
+
+    def has_landed(self, writer: str, sequence: int) -> bool:
+        """Whether the catalog counts a commit, and not a fence, at this place. gc may have removed its file since."""
+        with suppress(FormatError, MissingObjectError):
+            cursor = self._catalog.refresh().cursor(writer)
+            return sequence < cursor.next_sequence - cursor.fenced
+        return False
 
     def without_corrected(self, entries: Sequence[Entry]) -> list[Entry]:
         """Less the values that an earlier writer left, and for which a later value has been committed."""
-        left = {entry["request_id"] for entry in entries if (entry.get("captured_at") or self._opened) < self._opened}
+        left = {entry["request_id"] for entry in entries if entry.get("captured_at")}
         if not left:
             return list(entries)
         newest: dict[tuple[str, str], datetime] = {}
-        with suppress(FormatError, MissingObjectError):  # a damaged catalog must not keep the spool from draining
-            stored = of_kind(self._catalog.refresh().entries_of(left), Kind.ANNOTATION)
-            for row in stored.select(["request_id", "annotations", "captured_at"]).drop_null().to_pylist():
-                for name, _ in row["annotations"]:
-                    place = row["request_id"], name
-                    newest[place] = max(row["captured_at"], newest.get(place, row["captured_at"]))
+        for row in self._stored(left, Kind.ANNOTATION, ["annotations"]):
+            made: datetime = row["captured_at"]
+            for name, _ in row["annotations"]:
+                place = row["request_id"], name
+                newest[place] = max(made, newest.get(place, made))
 
         def still_newest(entry: Entry) -> list[tuple[str, float]]:
             moment, values = entry["captured_at"], entry["annotations"]
@@ -67,6 +73,20 @@ class Outdated:
         return [
             {**entry, "annotations": still_newest(entry)} if entry.get("captured_at") else entry for entry in entries
         ]
+
+    def _steps(self, entries: Sequence[Entry], moment: datetime) -> dict[str, int | None]:
+        """The step that each request with a segment here had then: its last segment's, here or in the catalog."""
+        segments = [entry for entry in entries if entry.get("stop") is not None]
+        segments += self._stored({entry["request_id"] for entry in segments}, Kind.SEGMENT, ["stop", "final", "step"])
+        segments.sort(key=lambda entry: (entry["stop"], entry["final"]))
+        return {entry["request_id"]: entry["step"] for entry in segments if entry["captured_at"] <= moment}
+
+    def _stored(self, request_ids: Collection[str], kind: Kind, columns: list[str]) -> list[Entry]:
+        with suppress(FormatError, MissingObjectError):  # a damaged catalog must not keep the spool from draining
+            entries = of_kind(self._catalog.refresh().entries_of(request_ids), kind)
+            rows = entries.select(["request_id", "captured_at", *columns]).to_pylist()
+            return [row for row in rows if row["captured_at"]]
+        return []
 
     def _deletions_since(self, moment: datetime) -> list[Deletion]:
         listed = self._store.list_keys(self._keys.bookkeeping(keys.DELETES), self._keys.deletions_from(moment))

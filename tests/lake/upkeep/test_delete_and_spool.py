@@ -1,10 +1,13 @@
 """A batch that comes out of a spool undoes neither a delete nor a correction."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 import routelake
-from tests.lake.common import SHAPE, files_in, left_in_a_spool, outage, put, rows, tokens
+from routelake.lake.write import batch_queue
+from tests.lake.common import SHAPE, failing, files_in, left_in_a_spool, outage, put, rows, tokens
 
 FAILURES = {"at once": lambda method, key: True, "at the commit": lambda method, key: method == "put_if_absent"}
 DELETES = [{"steps": range(7, 10**30)}, {"prefix": "late-"}, {"request_ids": ["late-begun", "late-unseen"]}]
@@ -73,3 +76,67 @@ def test_an_old_spool_corrects_earlier_values_but_not_later_ones(lake, run, tmp_
         writer.annotate("a", reward=2)
     run.writer(spool_folder=spool).close()
     assert run.get("a").annotations == {"reward": 2, "length": 1}
+
+
+def test_nor_does_a_spool_that_a_running_writer_takes_over(lake, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(batch_queue, "ADOPT_SECONDS", 0)
+    put(run, "a")
+    with run.writer(spool_folder=tmp_path / "spool") as writer:
+        left = left_in_a_spool(lake.url, tmp_path / "other", lambda dying: dying.annotate("a", reward=1, length=1))
+        shutil.move(left, tmp_path / "spool")
+        for values in ({"reward": 2}, {"other": 0}, {"other": 0}):
+            writer.annotate("a", **values)
+            writer.flush()
+    assert run.get("a").annotations == {"reward": 2, "length": 1, "other": 0}
+
+
+@pytest.mark.parametrize("fails", FAILURES.values(), ids=FAILURES)
+@pytest.mark.parametrize("last_turn", ["spooled", "committed"])
+def test_a_spooled_request_has_the_step_of_its_last_segment(lake, run, tmp_path, fails, last_turn):
+    def turns(writer):
+        writer.append("old", tokens(6), rows(5), step=1)
+        writer.append("agent", tokens(5), rows(4), step=1, final=False)
+        if last_turn == "spooled":
+            writer.append("agent", tokens(9), rows(4), start=4, step=2)
+
+    spool = left_in_a_spool(lake.url, tmp_path, turns, fails)
+    if last_turn == "committed":
+        put(run, "agent", 9, start=4, step=2)
+    run.delete(steps=range(2))
+    run.writer(spool_folder=spool).close()
+    assert (run.request_ids(), run.get("agent").valid.sum()) == (["agent"], 8)
+
+
+def test_a_commit_that_landed_and_was_collected_is_not_sent_again_after_a_delete(lake, run, tmp_path):
+    spool = left_in_a_spool(lake.url, tmp_path, job, FAILURES["at the commit"])
+    run.writer(spool_folder=shutil.copytree(spool, tmp_path / "copy")).close()  # as if only the reply was lost
+    run.delete(prefix="late-")
+    put(run, "new", step=9)
+    run.compact(keep_steps=1)
+    lake.gc(grace=0)
+    run.writer(spool_folder=spool).close()
+    assert (run.request_ids(), run.verify().ok, files_in(spool)) == (["new"], True, [])
+
+
+@pytest.mark.parametrize("doomed", [["a"], ["a", "b"]])
+def test_a_put_that_timed_out_and_lands_late_spoils_no_batch_that_a_delete_changed(lake, doomed):
+    def error_for(method, key, *data):
+        if method != "put":
+            return None
+        under_way.append((key, *data))
+        return routelake.StorageError("timed out")
+
+    run, under_way = lake.create_run("one bucket", SHAPE, buckets=1), []
+    put(run, "first")
+    with run.writer() as writer:
+        with failing(lake, error_for):
+            for request_id in "ab":
+                writer.append(request_id, tokens(6), rows(5))
+            with pytest.raises(routelake.StorageError):
+                writer.flush()
+            routelake.Lake(lake.url).run(run.name).delete(doomed)
+        writer.flush()
+        writer.append("c", tokens(7), rows(6))
+    for key, data in under_way:
+        lake._store.put(key, data)
+    assert (run.request_ids(), run.verify().problems) == (sorted({"b", "c", "first"}.difference(doomed)), ())
