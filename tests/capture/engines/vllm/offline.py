@@ -14,8 +14,7 @@ from tests.capture.engines.vllm.launch import ON_GPU, STAND_INS
 from tests.capture.engines.vllm.models import VOCAB_SIZE
 from tests.capture.hooks import router_outputs, stacked
 
-_DISK = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
-_HOST = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+_CONNECTOR = {"kv_connector": "Pretender", "kv_connector_module_path": f"{__package__}.connector", "kv_role": "kv_both"}
 
 # The model's family, and the engine's options.
 SETUPS = {
@@ -39,7 +38,7 @@ SETUPS = {
     ),
     "connector": (
         "qwen3_moe",
-        {"kv_transfer_config": _HOST if ON_GPU else _DISK, "enable_return_routed_experts": False},
+        {"kv_transfer_config": _CONNECTOR, "enable_return_routed_experts": False},
     ),
 }
 
@@ -67,17 +66,12 @@ class Check:
         } | special
         if speculation := options.get("speculative_config"):
             speculation["num_speculative_tokens"] = 3
-        if connector := options.get("kv_transfer_config"):
-            connector["kv_connector_extra_config"] = {
-                "shared_storage_path": str(folder / "kv"),
-                "cpu_bytes_to_use": 2**28,
-            }
         if not ON_GPU:
             options.pop("gdn_prefill_backend", None)
         self.llm = LLM(self.model, **options)
         self.control, self.run = control(self.llm), routelake.Lake(folder / "lake").run("r")
         self.rng = np.random.default_rng(0)
-        self.rows = self.missing = self.cached = 0
+        self.rows = self.cached = 0
         self._reference = None
 
     def prompt(self, length, prefix=()):
@@ -118,8 +112,8 @@ class Check:
         # Another implementation breaks near ties in another way, and in bfloat16 there are many.
         allowed = 0 if own is not None else len(ours) * (0.6 if ON_GPU else 0.01)
         assert (wrong & valid).sum() <= allowed, (routing.request_id, np.flatnonzero(wrong & valid))
-        assert valid.all() or self.setup == "connector", (routing.request_id, np.flatnonzero(~valid))
-        self.rows, self.missing = self.rows + int(valid.sum()), self.missing + int((~valid).sum())
+        assert valid.all(), (routing.request_id, np.flatnonzero(~valid))
+        self.rows += len(ours)
 
     def forward(self, token_ids):
         import transformers
@@ -197,8 +191,8 @@ def a_new_version_and_a_reset_in_mid_reply_keep_the_rows_that_sampled(check):
     check.llm.llm_engine.add_request("c", check.prompt(30), check.params(400, tags={"request_id": "across"}))
     check.step_until(lambda outputs: outputs and len(outputs["c"].outputs[0].token_ids) > 5)
     check.control.set_policy_version(5)
-    paused = ON_GPU and check.setup != "alone"
-    if paused:  # neither vLLM 0.35's own capture nor its offloading allows a reset under a step
+    paused = ON_GPU and check.setup not in ("alone", "connector")
+    if paused:  # vLLM 0.35's own capture stops the engine if the cache is reset under a step
         check.llm.sleep(0, mode="keep")
     assert check.llm.reset_prefix_cache(reset_running_requests=True)
     if paused:
@@ -221,13 +215,18 @@ def nothing_is_stored_while_suspended(check):
     assert not valid[: output.num_cached_tokens].any() and valid[output.num_cached_tokens :].all()
 
 
-def kv_that_comes_back_is_missing_and_never_wrong(check):
-    prompt = check.prompt(257)
-    check.generate(prompt, check.params())
-    check.generate([check.prompt(500) for _ in range(5)], check.params(2))
+def kv_that_comes_back_is_missing_though_the_table_once_held_the_same_tokens(check):
+    prompt, params = check.prompt(257), check.params()
+    check.generate(prompt, params)
     assert check.llm.reset_prefix_cache()
-    [routing] = check.generate(prompt, check.params())
-    assert routing.valid[:256].all() == (check.setup != "connector") and routing.valid[256:-1].all()
+    if check.setup != "connector":
+        check.generate(prompt, params)
+        return
+    params.extra_args = {"kv_transfer_params": {"loaded": 256}}
+    [output] = check.llm.generate(prompt, params, use_tqdm=False)
+    check.control.flush()
+    valid = check.run.get(output.outputs[0].routelake_key).valid
+    assert not valid[:256].any() and valid[256:-1].all()
 
 
 def sleep_and_wake(check):
@@ -247,7 +246,7 @@ def main(setup, folder):
         an_abort_stores_what_the_caller_had,
         a_new_version_and_a_reset_in_mid_reply_keep_the_rows_that_sampled,
         nothing_is_stored_while_suspended,
-        kv_that_comes_back_is_missing_and_never_wrong,
+        kv_that_comes_back_is_missing_though_the_table_once_held_the_same_tokens,
         sleep_and_wake,
     ):
         try:  # an engine takes long to start, so one run shows every failure
@@ -256,7 +255,7 @@ def main(setup, folder):
             failed.append(part.__name__)
             traceback.print_exc()
     stats = check.control.stats()
-    print(f"compared {check.rows} rows, {check.missing} missing, {check.metric('num_preemptions')} preemptions")
+    print(f"compared {check.rows} rows, {check.metric('num_preemptions')} preemptions")
     assert (failed, stats["errors"], stats["lost_requests"]) == ([], 0, 0)
     check.llm.generate(check.prompt(9), check.params(tags={"request_id": "last"}), use_tqdm=False)  # with no flush
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import routelake
-from tests.capture.engines.vllm.launch import ON_GPU, PYTHON, serve, started
+from tests.capture.engines.vllm.launch import ON_GPU, PYTHON, STAND_INS, serve, started
 from tests.capture.engines.vllm.models import save_model
 
 pytestmark = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTELAKE_VLLM_PYTHON to start a vLLM")]
@@ -153,6 +153,7 @@ def test_a_stop_with_no_grace_and_no_flush_commits_every_reply(server):
 @pytest.mark.skipif(ON_GPU, reason="needs two devices, or a CPU")
 @pytest.mark.parametrize("flags", [["--api-server-count", 1], ["--enable-expert-parallel"]], ids=["data", "expert"])
 def test_each_engine_of_a_data_parallel_server_stores_its_own_requests(tmp_path, flags):
+    flags = [*flags, "--worker-extension-cls", STAND_INS]
     with (
         running(tmp_path, "--data-parallel-size", 2, "--kv-cache-memory-bytes", 2**28, *flags) as server,
         ThreadPoolExecutor(8) as pool,
