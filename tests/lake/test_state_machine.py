@@ -39,6 +39,7 @@ class History:
         self.writers = [self.run.writer() for _ in range(3)]
         self.stalled = []
         self.half_put = []  # what finishes each file that shows before its bytes
+        self.cut_commits = set()
         self.spools = []
         self.requests = {}
         self.rewards = {}
@@ -138,10 +139,12 @@ class History:
 
         def finish():
             self.store.put(key, prepared.data)
+            self.cut_commits.remove(self.store.locate(key))
             self.requests.setdefault(request_id, []).append(segment)
 
         assert self.show_part(key, prepared.data)
         self.half_put.append(finish)
+        self.cut_commits.add(self.store.locate(key))
 
     def half_put_a_head(self):
         lake, run = self.reopen()
@@ -183,7 +186,7 @@ class History:
         for writer_id, _ in map(keys.parse_commit, lost):
             fsspec.filesystem("memory").rm(self.store.locate(self.keys.area("commits") + writer_id), recursive=True)
         self.compact_and_gc()
-        assert not self.run.verify().ok
+        assert self.named_by_verify() > self.cut_commits
         for key, data in lost.items():
             self.store.put(key, data)
         self.requests.setdefault(request_id, []).append(segment)
@@ -265,7 +268,10 @@ class History:
 
     def check_all(self):
         oracle.assert_views_equal(self.url, SHAPE, self.requests, self.expired_load)
-        assert self.run.verify().problems == ()
+        assert self.named_by_verify() == self.cut_commits
+
+    def named_by_verify(self):
+        return {problem.message.split()[0] for problem in self.run.verify().problems}
 
 
 def crash():

@@ -139,5 +139,8 @@ class Catalog:
 
     def _warn_once(self, unfinished: str) -> None:
         if not self._warned:
-            logger.warning("%s is left out: its writer is still putting it, or died", self._store.locate(unfinished))
+            logger.warning(
+                "%s is left out: its writer is still putting it, or died, or it was copied only in part",
+                self._store.locate(unfinished),
+            )
         self._warned = True

@@ -17,7 +17,7 @@ from routelake.lake.catalog.checkpoint_reader import Checkpoint, read_checkpoint
 from routelake.lake.catalog.commit_log import Catalog
 from routelake.lake.catalog.manifests import read_manifest
 from routelake.lake.catalog.state import CatalogState
-from routelake.lake.catalog.unfinished import exists, is_unfinished
+from routelake.lake.catalog.unfinished import exists
 from routelake.lake.format import commit, keys
 from routelake.lake.format.checkpoint import Cursor
 from routelake.lake.format.commit import Kind
@@ -30,7 +30,7 @@ from routelake.lake.upkeep.lost_commits import lost_commits
 
 logger = logging.getLogger("routelake")
 
-_LONGEST_PUT = 3600  # seconds. Whatever the grace period, an unfinished commit may be its live writer's for this long.
+_LONGEST_PUT = 3600  # seconds. Whatever the grace period, an empty commit may be its live writer's for this long.
 
 Cursors = Mapping[str, Cursor]
 
@@ -159,7 +159,10 @@ class _LiveRun:
         return [item for key, item in self._objects.items() if item.modified <= self._cutoff and is_garbage(key)]
 
     def _idle_writers(self, state: CatalogState) -> set[str]:
-        """Those that are not sealed, and have written nothing since the cutoff."""
+        """Those that are not sealed, and have written nothing since the cutoff.
+
+        Not one that has left part of a commit: that may be a bad copy of a whole one, which a fence would end for good.
+        """
         writers = {writer for writer in self._folders if writer and writer.startswith(self._keys.uid)}
         writers.update(state.checkpoint.head.cursors if state.checkpoint else ())
         active = set()
@@ -167,7 +170,8 @@ class _LiveRun:
             if place := keys.parse_commit(key) or keys.parse_writers_file(key):
                 writers.add(place[0])
                 is_unread = keys.parse_commit(key) and place[1] >= state.cursor(place[0]).next_sequence
-                if item.modified > self._cutoff or (is_unread and item.modified > time.time() - _LONGEST_PUT):
+                may_yet_count = is_unread and (item.size or item.modified > time.time() - _LONGEST_PUT)
+                if item.modified > self._cutoff or may_yet_count:
                     active.add(place[0])
         return {writer for writer in writers - active if not state.cursor(writer).sealed}
 
@@ -176,7 +180,7 @@ class _LiveRun:
         data = commit.encode(writer, sequence, [{"kind": Kind.FENCE}], self._manifest.version)
         if not self._store.put_if_absent(key, data) and key in self._objects:
             with suppress(MissingObjectError):
-                if is_unfinished(self._store, self._store.get(key)):
+                if not self._store.get(key):
                     self._store.put(key, data)
 
 

@@ -5,11 +5,13 @@ receipt when it closes. And its generation is one more than that of a writer whi
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 
+from routelake.lake.catalog.unfinished import is_unfinished
 from routelake.lake.format import keys
 from routelake.lake.format.checkpoint import Cursor
 from routelake.lake.format.keys import RunKeys
-from routelake.lake.store import Store
+from routelake.lake.store import MissingObjectError, Store
 
 
 def lost_commits(
@@ -35,3 +37,23 @@ def lost_commits(
             commit = store.locate(run_keys.commit(writer, found))
             lost[writer] = f"{commit} is missing or cut short, though {proof} shows that it was written"
     return lost
+
+
+def cut_commits(store: Store, run_keys: RunKeys, files: Iterable[str], cursors: Mapping[str, Cursor]) -> dict[str, str]:
+    """A message for each writer whose last commit readers leave out. `files` is a listing of the commits and the data.
+
+    An empty commit with no data files behind it gets none: that is how an operator accepts a loss.
+    """
+    owned = list(filter(run_keys.owns, files))
+    with_data, cut = set(map(keys.parse_writers_file, owned)), {}
+    for place in filter(None, map(keys.parse_commit, owned)):
+        cursor, key = cursors.get(place[0], Cursor()), run_keys.commit(*place)
+        if place[1] == cursor.next_sequence and not cursor.sealed:
+            with suppress(MissingObjectError):
+                data = store.get(key)
+                if is_unfinished(store, data) and (data or place in with_data):
+                    cut[place[0]] = (
+                        f"{store.locate(key)} is cut short, and is left out: restore it if this lake is a copy. "
+                        "If its writer died while putting it, leave an empty file there for gc to clear after an hour"
+                    )
+    return cut

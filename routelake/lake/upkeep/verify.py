@@ -23,7 +23,7 @@ from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.threads import parallel_map
 from routelake.lake.upkeep.compact_tokens import routed_rows, rows_by_file
-from routelake.lake.upkeep.lost_commits import lost_commits
+from routelake.lake.upkeep.lost_commits import cut_commits, lost_commits
 from routelake.lake.upkeep.task_runner import TaskRunner
 
 _DAMAGE = (FormatError, MissingObjectError)
@@ -64,8 +64,10 @@ def verify(look: Callable[[], Snapshot], run_tasks: TaskRunner) -> VerifyReport:
 
 def _lost(snapshot: Snapshot, look: Callable[[], Snapshot]) -> list[Problem]:
     store, run_keys = snapshot.store, snapshot.manifest.keys
-    listings = parallel_map(store.list_keys, map(run_keys.area, ("tokens", "expert_load", keys.BOOKKEEPING)))
-    lost = lost_commits(store, run_keys, chain(*listings), lambda: look().state.cursors)
+    areas = map(run_keys.area, ("tokens", "expert_load", keys.BOOKKEEPING, "commits"))
+    files = list(chain(*parallel_map(store.list_keys, areas)))
+    lost = cut_commits(store, run_keys, files, snapshot.state.cursors)
+    lost |= lost_commits(store, run_keys, files, lambda: look().state.cursors)
     return [Problem(message=message) for _, message in sorted(lost.items())]
 
 

@@ -1,5 +1,6 @@
 """A file that shows before its bytes, as on HDFS, neither breaks a run nor hides damage."""
 
+import shutil
 import threading
 
 import numpy as np
@@ -54,9 +55,10 @@ def half_put(url, work, part=PARTS["half"]):
     return lambda: put_plainly(*calls[0])
 
 
-def assert_whole(url, request_ids):
+def assert_whole(url, request_ids, cut_commits=0):
     run = Lake(url).run("run")
-    assert (run.request_ids(), run.verify().problems) == (request_ids, ())
+    assert run.request_ids() == request_ids
+    assert ["is cut short" in problem.message for problem in run.verify().problems] == [True] * cut_commits
     np.testing.assert_array_equal(run.get("b").experts[:5], rows(5, seed=2))
 
 
@@ -66,14 +68,50 @@ def test_an_unfinished_commit_counts_once_it_is_whole_whatever_upkeep_did_meanwh
     put(run, "c")
     run.compact()
     lake.gc(grace=0)
-    assert_whole(lake.url, ["a", "b", "c"])
+    assert_whole(lake.url, ["a", "b", "c"], cut_commits=part is not PARTS["empty"])
     assert "still putting it, or died" in caplog.text
     finish()
     assert run.request_ids() == ["b", "c"]
 
 
-def test_gc_puts_a_fence_in_place_of_an_unfinished_commit_after_an_hour(lake, run):
-    half_put(lake.url, lambda lake: lake.run("run").delete(["a"]))
+def cut_in_a_copy(lake, run, part):
+    """The last commit of a writer that left no receipt, as the first release's do. Returns its path and its bytes."""
+    with run.writer() as writer:
+        writer.append("c", tokens(6), rows(5))
+        writer.flush()
+        writer.append("d", tokens(6), rows(5, seed=4))
+    shutil.rmtree(f"{lake.url}/bookkeeping")
+    path = files_in(lake.url, "commits")[-1]
+    good = path.read_bytes()
+    path.write_bytes(part(good))
+    return path, good
+
+
+@pytest.mark.parametrize("part", list(PARTS)[1:])
+def test_verify_names_a_cut_commit_and_upkeep_keeps_all_for_the_day_it_is_restored(lake, run, part):
+    path, good = cut_in_a_copy(lake, run, PARTS[part])
+    for _ in range(2):
+        age(lake.url, 4000)
+        assert not [key for key in lake.gc(dry_run=True).files if f"{path.parent.name}-{path.name}" in key]
+        lake.gc()
+        assert path.read_bytes() == PARTS[part](good)
+        lake.run("run").compact()
+        assert [str(path) in problem.message for problem in run.verify().problems] == [True]
+    path.write_bytes(good)
+    assert_whole(lake.url, ["a", "b", "c", "d"])
+    np.testing.assert_array_equal(lake.run("run").get("d").experts[:5], rows(5, seed=4))
+
+
+def test_verify_names_an_empty_commit_until_gc_has_removed_the_files_behind_it(lake, run):
+    path, _ = cut_in_a_copy(lake, run, PARTS["empty"])
+    assert_whole(lake.url, ["a", "b", "c"], cut_commits=1)
+    age(lake.url, 4000)
+    assert [f"{path.parent.name}-{path.name}" in key for key in lake.gc().files] == [True, True]
+    assert_whole(lake.url, ["a", "b", "c"])
+
+
+def test_gc_puts_a_fence_in_place_of_an_empty_commit_after_an_hour(lake, run):
+    half_put(lake.url, lambda lake: lake.run("run").delete(["a"]), PARTS["empty"])
     age(lake.url, 4000)
     lake.gc()
     assert [cursor.fenced for _, cursor in sorted(run._snapshot().state.cursors.items())] == [False, False, True]
@@ -93,7 +131,7 @@ def test_a_writer_whose_put_left_part_of_a_commit_stores_the_batch_once(lake, ru
         with pytest.raises(routelake.StorageError):
             writer.flush()
     assert len(run.segments("c")) == 1
-    assert_whole(lake.url, ["a", "b", "c"])
+    assert_whole(lake.url, ["a", "b", "c"], cut_commits=1)
 
 
 def test_on_s3_only_an_empty_commit_is_unfinished(s3_url):
