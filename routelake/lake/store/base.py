@@ -44,8 +44,9 @@ class Store(ABC):
         """Create the object whole. False if the key was taken, which a retry of this very call may have done.
 
         Some stores accept the condition and overwrite all the same, so the first call tries it on a key of its own.
+        That lies no deeper than AREA/RUN/: a writer's folder that came and went would look like a lost writer's.
         """
-        if condition := self.working_condition(key[: key.rfind("/") + 1]):
+        if condition := self.working_condition("".join(f"{name}/" for name in key.split("/")[:-1][:2])):
             return self._create(key, data, condition)
         if not validation.switch("ROUTELAKE_UNCONDITIONAL_PUTS", False):
             raise UnsupportedError(

@@ -67,6 +67,21 @@ def test_the_condition_is_tried_once_and_needs_no_right_to_delete(monkeypatch):
         assert [key[-4:] for key in routelake.Lake(server.url).gc(grace=0).files] == [".tmp"]
 
 
+def test_a_writer_that_dies_after_trying_the_condition_leaves_no_gap_among_the_writers(monkeypatch):
+    def another_writes_and_then_it_dies(keys):
+        put(run, "a")
+        delete(keys)
+        raise SystemExit
+
+    with serve(Ways(), monkeypatch) as server:
+        run = routelake.Lake(server.url).create_run("run", SHAPE)
+        dying = routelake.Lake(server.url)
+        delete, dying._store.delete = dying._store.delete, another_writes_and_then_it_dies
+        with pytest.raises(SystemExit):
+            dying.run("run").finish()
+        assert (run.request_ids(), run.verify().problems) == (["a"], ())
+
+
 @pytest.mark.parametrize(
     ("ways", "lacking"),
     [
