@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -19,8 +19,9 @@ from routelake.lake.format.commit import Kind
 from routelake.lake.format.segment import Segment
 from routelake.lake.write.committer import Batch, Committer
 from routelake.lake.write.limits import Limits
+from routelake.lake.write.outdated import Entry, SpooledSegments
 from routelake.lake.write.queue_states import Attempts, QueuedBatch, Stage, State
-from routelake.lake.write.spool import Spool, SpoolFullError, UnreadableError
+from routelake.lake.write.spool import Spool, SpoolFullError, UnreadableError, segments_in
 
 logger = logging.getLogger("routelake")
 
@@ -249,17 +250,25 @@ class BatchQueue:
     def _send(self, item: QueuedBatch) -> None:
         if item.prepared is None and item.spooled:
             item.prepared = item.spooled.prepared()
-        while item.prepared is None or not self._committer.confirm(item.prepared, spooled=bool(item.spooled)):
+        while item.prepared is None or not self._committer.confirm(item.prepared, self._spool_of(item)):
             item.prepared = None
             batch = item.batch or self._load(item)
             if batch is None:
                 return
             adopted = item.spooled is not None and item.spooled.adopted
-            prepared = self._committer.prepare(batch, spooled=bool(item.spooled), adopted=adopted)
+            prepared = self._committer.prepare(batch, self._spool_of(item), adopted)
             with item.lock:
                 item.prepared = prepared
                 if item.spooled:
                     item.spooled.note(prepared)
+
+    def _spool_of(self, item: QueuedBatch) -> SpooledSegments | None:
+        return self._spooled_segments if item.spooled else None
+
+    def _spooled_segments(self, request_ids: Collection[str]) -> list[Entry]:
+        with self._changed:
+            batches = [item.spooled for item in self._queue if item.spooled]
+        return segments_in(batches, request_ids)
 
     def _load(self, item: QueuedBatch) -> Batch | None:
         assert item.spooled is not None

@@ -22,7 +22,7 @@ from routelake.lake.format.segment import Segment
 from routelake.lake.format.token_file import TokenFile
 from routelake.lake.store import Store
 from routelake.lake.threads import one_core, parallel_map
-from routelake.lake.write.outdated import Outdated
+from routelake.lake.write.outdated import Outdated, SpooledSegments
 
 logger = logging.getLogger("routelake")
 
@@ -86,14 +86,14 @@ class Committer:
                 batch.encoded = _Encoded(rollup, token_files)
             return batch.encoded
 
-    def prepare(self, batch: Batch, spooled: bool = False, adopted: bool = False) -> Prepared:
+    def prepare(self, batch: Batch, spooled: SpooledSegments | None = None, adopted: bool = False) -> Prepared:
         """Store the batch's token files and rollup. After a failure, call again.
 
-        A batch that is `spooled` loses what has been deleted since it was appended.
+        A batch from the spool comes with `spooled`, and loses what has been deleted since it was appended.
         One that is `adopted` from a dead writer loses what has been corrected too.
         """
         if spooled:
-            batch = self._without_outdated(batch, adopted)
+            batch = self._without_outdated(batch, spooled, adopted)
             if not batch.segments and not batch.entries:  # a commit needs an entry, and this one harms nobody
                 return Committer(self._store, self._manifest).prepare(Batch(entries=[{"kind": Kind.SEAL}]))
         segments = [(segment.info.request_id, segment.info.captured_at) for segment in batch.segments]
@@ -124,14 +124,14 @@ class Committer:
         data = commit.encode(self._writer, self._sequence, entries, self._manifest.version)
         return Prepared(self._writer, self._sequence, data, Kind.SEAL in kinds)
 
-    def confirm(self, prepared: Prepared, spooled: bool = False) -> bool:
+    def confirm(self, prepared: Prepared, spooled: SpooledSegments | None = None) -> bool:
         """Put the commit. After a failure, call again. False if its writer id is of no more use: prepare it anew.
 
         That is so if gc has fenced it, if a put left only part of the file, or if it would undo a delete.
         """
         place = prepared.writer, prepared.sequence
         key, data = self._keys.commit(*place), prepared.data
-        if spooled and any(self._outdated.deleted(commit.decode(*place, data, key).entries.to_pylist())):
+        if spooled and any(self._outdated.deleted(commit.decode(*place, data, key).entries.to_pylist(), spooled)):
             # It may have landed, or be on its way. A fence settles that.
             self._store.put_if_absent(key, commit.encode(*place, [{"kind": Kind.FENCE}], self._manifest.version))
             landed = self._store.get(key) == data or self._outdated.has_landed(*place)
@@ -150,10 +150,10 @@ class Committer:
         while not self.confirm(self.prepare(Batch(entries=[*entries, {"kind": Kind.SEAL}]))):
             pass
 
-    def _without_outdated(self, batch: Batch, adopted: bool) -> Batch:
+    def _without_outdated(self, batch: Batch, spooled: SpooledSegments, adopted: bool) -> Batch:
         others = self._outdated.without_corrected(batch.entries) if adopted else batch.entries
         entries = [vars(segment.info) for segment in batch.segments] + others
-        deleted, split = self._outdated.deleted(entries), len(batch.segments)
+        deleted, split = self._outdated.deleted(entries, spooled), len(batch.segments)
         if gone := sorted({entry["request_id"] for entry in compress(entries, deleted)}):
             logger.warning(
                 "run %r: %d requests in the spool, such as %r, have been deleted since, and are not sent",

@@ -4,7 +4,7 @@ The store was out of reach when the batch was made, so nothing there says which 
 """
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -21,6 +21,7 @@ from routelake.lake.threads import parallel_map
 logger = logging.getLogger("routelake")
 
 Entry = Mapping[str, Any]
+SpooledSegments = Callable[[Collection[str]], list[Entry]]  # those of these requests, in all batches of the spool
 
 
 class Outdated:
@@ -33,14 +34,14 @@ class Outdated:
         self._deletions: dict[str, Deletion | None] = {}
         self._deleted_at: dict[str, datetime] = {}  # by request, since its other entries may have no step to go by
 
-    def deleted(self, entries: Sequence[Entry]) -> list[bool]:
+    def deleted(self, entries: Sequence[Entry], spooled: SpooledSegments) -> list[bool]:
         """For each entry, whether its request has been deleted since it was appended."""
         begun = min((entry["captured_at"] for entry in entries if entry.get("captured_at")), default=None)
         if begun is None:
             return [False] * len(entries)
         dated = [(entry.get("request_id"), entry.get("captured_at") or begun) for entry in entries]
         for deletion in self._deletions_since(begun):
-            steps = self._steps(entries, deletion.deleted_at) if deletion.steps else {}
+            steps = self._steps(entries, spooled, deletion.deleted_at) if deletion.steps else {}
             for request_id, moment in dated:
                 if request_id and moment <= deletion.deleted_at and deletion.matches(request_id, steps.get(request_id)):
                     known = self._deleted_at.get(request_id, deletion.deleted_at)
@@ -74,9 +75,10 @@ class Outdated:
             {**entry, "annotations": still_newest(entry)} if entry.get("captured_at") else entry for entry in entries
         ]
 
-    def _steps(self, entries: Sequence[Entry], moment: datetime) -> dict[str, int | None]:
-        """The step that each request with a segment here had then: its last segment's, here or in the catalog."""
+    def _steps(self, entries: Sequence[Entry], spooled: SpooledSegments, moment: datetime) -> dict[str, int | None]:
+        """The step that each request with a spooled segment had then: its last segment's, there or in the catalog."""
         segments = [entry for entry in entries if entry.get("stop") is not None]
+        segments += spooled({entry["request_id"] for entry in entries if entry.get("request_id")})
         segments += self._stored({entry["request_id"] for entry in segments}, Kind.SEGMENT, ["stop", "final", "step"])
         segments.sort(key=lambda entry: (entry["stop"], entry["final"]))
         return {entry["request_id"]: entry["step"] for entry in segments if entry["captured_at"] <= moment}

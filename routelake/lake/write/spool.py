@@ -18,26 +18,31 @@ import time
 import uuid
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import IO
 
+import pyarrow as pa
+
 from routelake.errors import FormatError, StorageError
 from routelake.lake.format import checksum, commit, token_file
-from routelake.lake.format.commit import Kind, of_kind
+from routelake.lake.format.commit import Kind, among, of_kind
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.packing import PackedRows
 from routelake.lake.format.segment import Segment, SegmentInfo
 from routelake.lake.store import Store
 from routelake.lake.store.files import write_file
+from routelake.lake.threads import cached_property
 from routelake.lake.write.committer import Batch, Prepared
+from routelake.lake.write.outdated import Entry
 
 logger = logging.getLogger("routelake")
 
 _PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # no fault of the file's
 _ANNOTATION = ["kind", "request_id", "annotations", "captured_at"]
+_STEP = ["request_id", "stop", "final", "step", "captured_at"]
 _lock_files: "weakref.WeakSet[IO[bytes]]" = weakref.WeakSet()
 
 
@@ -75,8 +80,7 @@ class SpooledBatch:
         except UnreadableError:
             self.unsent = True
             raise
-        split = 8 + int.from_bytes(data[:8], "little")
-        entries = commit.decode("", 0, data[8:split], location).entries
+        entries, split = self._entries(data)
         tokens = token_file.decode(data[split:], self._shape, location)
         batch = Batch(entries=of_kind(entries, Kind.ANNOTATION).select(_ANNOTATION).to_pylist())
         first = 0
@@ -88,6 +92,18 @@ class SpooledBatch:
             batch.segments.append(Segment(info, own.token_id, own.logprob, own.policy_version, rows))
             first += info.stop - info.start
         return batch
+
+    @cached_property
+    def steps(self) -> pa.Table:
+        """Of each segment, what decides its request's step. A bad file has none, and is reported in its turn."""
+        with suppress(UnreadableError, FormatError):
+            return of_kind(self._entries(_read(self.path))[0], Kind.SEGMENT).select(_STEP)
+        return commit.EMPTY.select(_STEP)
+
+    def _entries(self, data: bytes) -> tuple[pa.Table, int]:
+        """Also where the token file begins."""
+        split = 8 + int.from_bytes(data[:8], "little")
+        return commit.decode("", 0, data[8:split], str(self.path)).entries, split
 
     def prepared(self) -> Prepared | None:
         """The commit that was noted, unless the note is damaged: to store twice is better than to store that."""
@@ -114,6 +130,11 @@ class SpooledBatch:
         self.unsent = True
         with suppress(OSError):
             self.path.rename(self.path.with_suffix(".damaged"))
+
+
+def segments_in(batches: Iterable[SpooledBatch], request_ids: Collection[str]) -> list[Entry]:
+    steps = pa.concat_tables(batch.steps for batch in batches)
+    return list(steps.filter(among(steps, "request_id", request_ids)).to_pylist())
 
 
 class Spool:

@@ -107,6 +107,41 @@ def test_a_spooled_request_has_the_step_of_its_last_segment(lake, run, tmp_path,
     assert (run.request_ids(), run.get("agent").valid.sum()) == (["agent"], 8)
 
 
+def end_the_batch(writer):
+    with pytest.raises(routelake.StorageError):
+        writer.flush()
+
+
+@pytest.mark.parametrize("fails", FAILURES.values(), ids=FAILURES)
+@pytest.mark.parametrize(("deleted_step", "left"), [(1, {"agent": 8}), (2, {})])
+def test_that_last_segment_may_be_in_a_later_batch(lake, run, tmp_path, fails, deleted_step, left):
+    def turns(writer):
+        writer.append("agent", tokens(5), rows(4), step=1, final=False)
+        end_the_batch(writer)
+        writer.append("agent", tokens(9), rows(4), start=4, step=2)
+
+    spool = left_in_a_spool(lake.url, tmp_path, turns, fails)
+    run.delete(steps=range(deleted_step, deleted_step + 1))
+    run.writer(spool_folder=spool).close()
+    assert {routing.request_id: routing.valid.sum() for routing in run.get_many(run.request_ids())} == left
+
+
+@pytest.mark.parametrize("fails", FAILURES.values(), ids=FAILURES)
+def test_an_annotation_is_deleted_with_routing_that_is_in_a_later_batch(lake, run, tmp_path, fails):
+    def rewards_first(writer):
+        writer.annotate("doomed", reward=1)
+        writer.annotate("kept", reward=1)
+        end_the_batch(writer)
+        writer.append("doomed", tokens(6), rows(5), step=1)
+        writer.append("kept", tokens(6), rows(5), step=2)
+
+    spool = left_in_a_spool(lake.url, tmp_path, rewards_first, fails)
+    run.delete(steps=range(2))
+    run.writer(spool_folder=spool).close()
+    put(run, "doomed", step=1)
+    assert [routing.annotations for routing in run.get_many(["doomed", "kept"])] == [{}, {"reward": 1}]
+
+
 def test_a_commit_that_landed_and_was_collected_is_not_sent_again_after_a_delete(lake, run, tmp_path):
     spool = left_in_a_spool(lake.url, tmp_path, job, FAILURES["at the commit"])
     run.writer(spool_folder=shutil.copytree(spool, tmp_path / "copy")).close()  # as if only the reply was lost
