@@ -178,7 +178,11 @@ class Recorder:
         """End these requests with `reason` as their finish reason. Without `keep`, only their tokens are stored."""
         self._end(requests, "store" if keep else "drop", reason)
 
-    def _end(self, requests: Iterable[Request], action: Literal["store", "drop"], reason: str | None) -> None:
+    def discard(self, requests: Iterable[Request]) -> None:
+        """End these requests, and store nothing of them. Their rows count as dropped."""
+        self._end(requests, "skip", None)
+
+    def _end(self, requests: Iterable[Request], action: Literal["store", "drop", "skip"], reason: str | None) -> None:
         if self._launcher is not None:
             self._launcher.submit(requests, "skip" if self._suspended else action, reason)
         elif self._appender is not None:

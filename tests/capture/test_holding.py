@@ -46,6 +46,14 @@ def test_held_rows_of_rejected_drafts_give_way_to_the_recomputed_ones(driver):
     assert driver.finish("a", TOKENS, [2, 3]) == held[:6] + again[6:]
 
 
+def test_a_discarded_request_is_counted_and_not_stored(driver):
+    driver.compute(TOKENS[:8], [0, 1])
+    driver.recorder.preempt([Request("a", TOKENS, [0, 1])])
+    driver.recorder.discard([Request("a", TOKENS, [])])
+    driver.recorder.flush()
+    assert (driver.run.request_ids(), driver.recorder.counters) == ([], Counters(rows_dropped=8))
+
+
 @pytest.mark.parametrize("end", ["finish", "abort"])
 def test_a_request_that_ends_after_close_is_counted_and_raised(driver, end):
     driver.recorder.close()
