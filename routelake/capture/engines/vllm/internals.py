@@ -42,7 +42,6 @@ NAMES = {
 }
 SERVER_NAMES = {
     "vllm.entrypoints.launchers.app": "attach_endpoint_plugins",
-    "vllm.entrypoints.serve.instrumentator.metrics": "get_prometheus_registry",
     "vllm.entrypoints.serve.middleware.authenticate:AuthenticationMiddleware": "verify_token",
     "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest": "to_sampling_params",
     "vllm.entrypoints.openai.completion.protocol:CompletionRequest": "to_sampling_params",

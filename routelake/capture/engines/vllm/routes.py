@@ -6,10 +6,12 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm import envs
 
 from routelake import validation
@@ -22,13 +24,11 @@ from routelake.errors import RouteLakeError
 from routelake.models.patches import wrap
 
 _SCRAPE_SECONDS = 2.0  # a scrape of a busy engine gets the last figures
-_latest: dict[str, float] = {}
 
 
 @cache
 def install_routes() -> None:
     wrap(internals.find("launchers.app"), "attach_endpoint_plugins", _attach)
-    wrap(internals.find("instrumentator.metrics"), "get_prometheus_registry", _register)
     # What stands between the reply's id and the number that the route adds to it.
     for name, separator in {":ChatCompletionRequest": None, ":CompletionRequest": "-", "ResponsesRequest": "_"}.items():
         internals.wrap_class(internals.find(name), "to_sampling_params", partial(_pass_tags, separator))
@@ -54,7 +54,7 @@ def _attach(original: Callable[..., None], app: Any, *args: Any, **kwargs: Any) 
     for action in ("policy_version", "suspend", "resume", "flush", "stats"):
         method = "GET" if action == "stats" else "POST"
         app.add_route(f"/routelake/{action}", partial(_answer, action, guard), [method], name=f"routelake_{action}")
-    app.add_middleware(_RefreshBeforeScrape)
+    app.add_middleware(_AddOurMetrics)
 
 
 async def _answer(action: str, guard: Any, request: Request) -> JSONResponse:
@@ -76,31 +76,37 @@ def _version(body: Any) -> int | None:
     return None if body["version"] is None else validation.whole_number("version", body["version"])
 
 
-class _RefreshBeforeScrape:
-    """A collector cannot wait for the engine: it may run on the event loop that would bring the answer."""
+class _AddOurMetrics:
+    """To the text of /metrics. A collector would not do: with several API servers, each scrape makes a new registry."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._latest: dict[str, float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"].rstrip("/").endswith("/metrics"):
-            with suppress(Exception):  # vLLM's own figures matter most when its engine is in trouble
-                async with asyncio.timeout(_SCRAPE_SECONDS):
-                    _latest.update(total(await acall(scope["app"].state.engine_client, "stats")))
-        await self._app(scope, receive, send)
+        if scope["type"] != "http" or not scope["path"].endswith("/metrics"):
+            await self._app(scope, receive, send)
+            return
+        with suppress(Exception):  # vLLM's own figures matter most when its engine is in trouble
+            async with asyncio.timeout(_SCRAPE_SECONDS):
+                self._latest = total(await acall(scope["app"].state.engine_client, "stats"))
+        ours = b""
 
+        async def send_with_ours(message: Message) -> None:
+            nonlocal ours
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                if message["status"] == 200 and headers.get("content-type", "").startswith("text/plain"):
+                    ours = generate_latest(self)
+                    del headers["content-length"]
+            elif not message.get("more_body"):
+                message["body"] = message.get("body", b"") + ours
+            await send(message)
 
-class _Collector:
+        plain = [header for header in scope["headers"] if header[0] != b"accept-encoding"]
+        await self._app({**scope, "headers": plain}, receive, send_with_ours)
+
     def collect(self) -> Iterator[Metric]:
-        for name, value in list(_latest.items()):
+        for name, value in self._latest.items():
             family = CounterMetricFamily if METRICS[name].kind == "counter" else GaugeMetricFamily
             yield family(PREFIX + name, METRICS[name].help, value)
-
-
-def _register(original: Callable[[], Any]) -> Any:
-    registry = original()
-    registry.register(_COLLECTOR)
-    return registry
-
-
-_COLLECTOR = _Collector()

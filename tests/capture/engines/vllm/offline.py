@@ -66,8 +66,6 @@ class Check:
         } | special
         if speculation := options.get("speculative_config"):
             speculation["num_speculative_tokens"] = 3
-        if not ON_GPU:
-            options.pop("gdn_prefill_backend", None)
         self.llm = LLM(self.model, **options)
         self.control, self.run = control(self.llm), routelake.Lake(folder / "lake").run("r")
         self.rng = np.random.default_rng(0)

@@ -11,7 +11,10 @@ from tests.capture.engines.vllm.offline import SETUPS
 
 pytestmark = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTELAKE_VLLM_PYTHON to start a vLLM")]
 
-_ELSEWHERE = {"tensor_parallel", "expert_parallel"} if ON_GPU else {"eager"}
+# One GPU cannot hold two ranks, and the others need Triton's kernels or differ only there.
+_ELSEWHERE = (
+    {"tensor_parallel", "expert_parallel"} if ON_GPU else {"eager", "speculation", "sliding_window", "linear_attention"}
+)
 
 
 @pytest.mark.parametrize("setup", [setup for setup in SETUPS if setup not in _ELSEWHERE])
