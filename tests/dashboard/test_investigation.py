@@ -87,6 +87,7 @@ def test_a_zoom_outlives_a_click_and_top_tokens_show_their_age(tab, url, lake):
     mouse.move(left + area["width"] * 3 / 32, top, steps=3)
     mouse.up()
     expect(plot.locator(".xtick")).to_have_text(["10", "11", "12"])
+    tab.page.wait_for_timeout(400)  # or plotly takes the drag and the click for a double click, which ends the zoom
     tab.click_cell(0, 1, (2, 3))
     expect(tab.card("expert_history")).to_contain_text("Layer 0, expert 11")
     expect(plot.locator(".xtick")).to_have_text(["10", "11", "12"])
