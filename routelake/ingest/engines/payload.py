@@ -1,5 +1,6 @@
 """A reply's base64 as an array, and how large a reply may be."""
 
+import functools
 import io
 import math
 from collections.abc import Mapping
@@ -41,17 +42,24 @@ def is_npy(data: NDArray[np.uint8]) -> bool:
     return data[: len(npy.MAGIC_PREFIX)].tobytes() == npy.MAGIC_PREFIX
 
 
+@functools.lru_cache(8192)
+def _read_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    """With its length. Replies of one length share a header, and to parse it is a twentieth of a short reply's time."""
+    head = io.BytesIO(header)
+    read = npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
+    return *read(head), head.tell()
+
+
 def read_npy(data: NDArray[np.uint8]) -> NDArray[Any]:
     """A view of the integer array in `.npy` bytes. Nothing is allocated on the header's word."""
     if not is_npy(data):
         raise InputError("routed_experts is not a .npy array, as vLLM sends")
-    head = io.BytesIO(data[:_MAX_NPY_HEADER].data)
-    try:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(head)
+    head = data[:_MAX_NPY_HEADER].tobytes()
+    try:  # The header ends with its first newline after the magic, the version and the length.
+        shape, fortran_order, dtype, length = _read_header(head[: head.index(b"\n", 12) + 1])
     except Exception as error:  # it parses a Python literal, and passes on whatever that raises
         raise InputError("the .npy header of routed_experts is damaged") from error
-    sizes, body = [int(size) for size in shape], data[head.tell() :]
+    sizes, body = [int(size) for size in shape], data[length:]
     if dtype.kind not in "iu":
         raise InputError(f"routed_experts must hold integers, not {'Python objects' if dtype.hasobject else dtype}")
     if len(sizes) != 3:

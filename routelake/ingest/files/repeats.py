@@ -36,7 +36,7 @@ class _Digest(NamedTuple):
         words, tokens = append.segment.rows.words, 0 if append.token_ids is None else token_crc(append.token_ids)
         whole, tail = (zlib.crc32(np.ascontiguousarray(part).data, tokens) for part in (words, words[:, -1:]))
         info = append.segment.info
-        return cls(info.stop, info.start, int(append.segment.rows.valid.sum()), tokens, whole, tail)
+        return cls(info.stop, info.start, int(np.count_nonzero(append.segment.rows.valid)), tokens, whole, tail)
 
 
 _PACKED_DIGEST = struct.Struct("6I")

@@ -35,6 +35,8 @@ def stuck_rows(
     repeats = ~ignored[1:]  # entry i is about rows i and i + 1
     for ids in (experts[:, layer, 0], experts[:, layer, -1], experts[:, layer // 2, 0]):
         repeats &= ids[1:] == ids[:-1]
+    if not (repeats[1:] & repeats[:-1]).any():  # as in nearly every reply: no three rows in a row can be the same
+        return stuck
     for rows in _in_blocks(np.flatnonzero(repeats)):
         repeats[rows] = (experts[rows] == experts[rows + 1]).all(axis=(1, 2))
     if not repeats.any():

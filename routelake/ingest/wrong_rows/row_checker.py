@@ -72,7 +72,7 @@ class RowChecker:
         wrong, missing = np.zeros(len(experts), bool), {}
 
         def mark(cause: Cause, rows: NDArray[np.bool_]) -> None:
-            if count := int(np.count_nonzero(rows & ~wrong)):
+            if count := int(np.count_nonzero(rows)) and int(np.count_nonzero(rows & ~wrong)):
                 missing[cause] = count
                 wrong[rows] = True
 
@@ -107,7 +107,7 @@ def _without_hash_layers(
     Where one token has two sets in them, they are learned layers: they stay, and `append` refuses the wrong shape.
     """
     leading = experts[:, : shape.moe_layers[0]]
-    if experts.shape[1] != shape.num_layers or not leading.any():
+    if experts.shape[1] != shape.num_layers or not leading.size or not leading.any():
         return experts
     if token_ids is not None:
         order = np.flatnonzero(~wrong)[np.argsort(token_ids[~wrong])]
