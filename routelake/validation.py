@@ -71,6 +71,11 @@ def whole_number(name: str, value: Any, low: int = 0, high: int = 2**63 - 1) -> 
     return number
 
 
+def spelt_number(text: str) -> int | None:
+    """The whole number that a text of digits alone stands for, if it surely fits 64 bits."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
+
+
 def number(name: str, value: Any) -> float:
     if getattr(value, "ndim", None) == 0:
         value = value.item()

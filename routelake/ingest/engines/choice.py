@@ -90,7 +90,7 @@ class Choice:
         if not self.recomputed_rows():
             spans += _spans("prefill_weight_versions", self.prompt_versions or ())
         texts = list(dict.fromkeys(text for text, _, _ in spans))
-        numbers = {text: int(text) for text in texts if text.isascii() and text.isdigit() and len(text) < 19}
+        numbers = {text: number for text in texts if (number := validation.spelt_number(text)) is not None}
         if len(texts) < 2 or not numbers:
             return ",".join(texts) or None
         by_row = np.full(self.num_tokens, UNKNOWN, np.int64)

@@ -36,9 +36,9 @@ def flag(name: str, value: str) -> bool:
 
 
 def integer(name: str, value: str) -> int:
-    if not (value.isascii() and value.isdigit() and len(value) < 19):
+    if (number := validation.spelt_number(value)) is None:
         raise InputError(f"{name} must be a whole number, 0 or more, not {value!r}")
-    return int(value)
+    return number
 
 
 def _text(name: str, value: str) -> str:

@@ -138,7 +138,7 @@ def _versions(value: Any, num_rows: int, num_tokens: int) -> tuple[NDArray[np.in
     """A version for each stored token, and the engine's text where it gave one."""
     text = validation.text("policy_version", value, allow_empty=True) if isinstance(value, str) else None
     if text is not None:
-        value = int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
+        value = validation.spelt_number(text)
     if value is None:
         return np.full(num_tokens, UNKNOWN, np.int64), text
     if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):

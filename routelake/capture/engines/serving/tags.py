@@ -37,5 +37,4 @@ class Tags(metadata.Tags):
 
 def version_number(version: Any) -> int | None:
     """An engine's weight version as a policy version. One that is no number, such as "default", is unknown."""
-    text = str(version)
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None
+    return validation.spelt_number(str(version))
