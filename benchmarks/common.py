@@ -3,10 +3,13 @@
 import csv
 import os
 import platform
+import subprocess
+import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
@@ -43,6 +46,28 @@ def minio():
     with tempfile.TemporaryDirectory() as folder, s3_server.serve(folder) as endpoint:
         os.environ["AWS_ENDPOINT_URL"] = endpoint
         yield f"s3://{s3_server.BUCKET}"
+
+
+@contextmanager
+def delayed():
+    """Inside `minio()`: S3 clients that are made in this block reach it through the delaying proxy."""
+    direct = os.environ["AWS_ENDPOINT_URL"]
+    command = [sys.executable, HERE / "delaying_proxy.py", direct.rpartition(":")[2]]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as proxy:
+        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{int(proxy.stdout.readline())}"
+        try:
+            yield
+        finally:
+            os.environ["AWS_ENDPOINT_URL"] = direct
+            proxy.kill()
+
+
+LINKS = {"loopback": nullcontext, "delayed": delayed}
+
+
+def spread(ratios):
+    """A row's columns for the ratios of its rounds."""
+    return {"ratio": median(ratios), "lowest": min(ratios), "highest": max(ratios)}
 
 
 def save(name, rows):

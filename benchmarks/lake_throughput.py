@@ -1,6 +1,8 @@
 """Writing and reading on MinIO, against one .npy object for each request on 16 threads.
 
 python -m benchmarks.lake_throughput [short|long|one]...
+
+Every row is measured on loopback and through the delaying proxy. The two sides take turns at going first.
 """
 
 import io
@@ -9,12 +11,13 @@ import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import median
 
 import numpy as np
 
 import routelake
-from benchmarks.common import GRANITE, minio, save, trace
+from benchmarks.common import GRANITE, LINKS, minio, save, spread, trace
 from tests import s3_server
 
 ROUNDS = 5
@@ -64,33 +67,42 @@ def write(url, ids, requests):
             writer.append(request_id, **request, step=0, policy_version=0)
 
 
-def one_round(bucket, npy, requests, wide):
+def in_turns(number, works):
+    """The seconds and the result of each work, by name. Odd rounds go backwards."""
+    return {name: timed(works[name]) for name in list(works)[:: -1 if number % 2 else 1]}
+
+
+def one_round(number, bucket, npy, requests, wide):
     prefix = uuid.uuid4().hex
     ids = [f"request-{number}" for number in range(len(requests))]
     keys, url = [f"{prefix}/{request_id}.npy" for request_id in ids], f"{bucket}/{prefix}/lake"
-    seconds = {}
-    seconds["put lake"], _ = timed(lambda: write(url, ids, requests))
-    seconds["put uint8"], _ = timed(lambda: list(npy.pool.map(npy.put, keys, (r["experts"] for r in requests))))
+    puts = {
+        "put lake": lambda: write(url, ids, requests),
+        "put uint8": lambda: list(npy.pool.map(npy.put, keys, (request["experts"] for request in requests))),
+    }
     if wide:
-        seconds["put int32"], _ = timed(lambda: list(npy.pool.map(npy.put, (f"{key}32" for key in keys), wide)))
-    seconds["get lake"], ours = timed(lambda: routelake.Lake(url).run("run").get_many(ids))
-    seconds["get uint8"], theirs = timed(lambda: list(npy.pool.map(npy.get, keys)))
-    assert all(np.array_equal(one.experts[:-1], other) for one, other in zip(ours, theirs, strict=True))
-    return seconds
+        puts["put int32"] = lambda: list(npy.pool.map(npy.put, (f"{key}32" for key in keys), wide))
+    gets = {
+        "get lake": lambda: routelake.Lake(url).run("run").get_many(ids),
+        "get uint8": lambda: list(npy.pool.map(npy.get, keys)),
+    }
+    done = in_turns(number, puts) | in_turns(number, gets)
+    pairs = zip(done["get lake"][1], done["get uint8"][1], strict=True)
+    assert all(np.array_equal(ours.experts[:-1], theirs) for ours, theirs in pairs)
+    return {name: seconds for name, (seconds, _) in done.items()}
 
 
 def many(bucket, npy, requests, with_int32):
     wide = [request["experts"].astype(np.int32) for request in requests] if with_int32 else None
-    one_round(bucket, npy, requests[:16], None)
-    rounds = [one_round(bucket, npy, requests, wide) for _ in range(ROUNDS)]
+    one_round(0, bucket, npy, requests[:16], None)
+    rounds = [one_round(number, bucket, npy, requests, wide) for number in range(ROUNDS)]
     tokens = sum(len(request["token_ids"]) for request in requests)
     rate = {name: tokens / median(each[name] for each in rounds) / 1e6 for name in rounds[0]}
     rows = []
     for name in [name for name in rate if "lake" not in name]:
         ours = f"{name.split()[0]} lake"
-        ratios = [each[name] / each[ours] for each in rounds]
-        figures = {"lake": rate[ours], "baseline": rate[name], "ratio": rate[ours] / rate[name]}
-        rows.append({"what": name, "unit": "M tokens/s", **figures, "lowest": min(ratios), "highest": max(ratios)})
+        ratios = spread([each[name] / each[ours] for each in rounds])
+        rows.append({"what": name, "unit": "M tokens/s", "lake": rate[ours], "baseline": rate[name], **ratios})
     return rows
 
 
@@ -98,19 +110,21 @@ def one(bucket, npy):
     """Each request is read for the first time, from a run that is open and whose catalog is loaded."""
     requests = long_requests(64)
     ids = [f"request-{number}" for number in range(len(requests))]
-    write(f"{bucket}/one", ids, requests)
+    url = f"{bucket}/{uuid.uuid4().hex}"
+    write(url, ids, requests)
     list(npy.pool.map(npy.put, ids, (request["experts"] for request in requests)))
-    lake, calls = routelake.Lake(f"{bucket}/one"), []
+    lake, calls = routelake.Lake(url), []
     run = lake.run("run")
     run.request_ids()
     lake._store._client.meta.events.register(
         "after-call.s3", lambda model, parsed, **_: calls.append((model.name, parsed.get("ContentLength", 0)))
     )
     ours, theirs, gets, lists = [], [], [], []
-    for request_id in ids:
+    for number, request_id in enumerate(ids):
         calls.clear()
-        ours.append(timed(lambda: run.get(request_id))[0] * 1e3)  # noqa: B023
-        theirs.append(timed(lambda: npy.get(request_id))[0] * 1e3)  # noqa: B023
+        done = in_turns(number, {"lake": partial(run.get, request_id), "npy": partial(npy.get, request_id)})
+        ours.append(done["lake"][0] * 1e3)
+        theirs.append(done["npy"][0] * 1e3)
         gets.append(sum(name == "GetObject" for name, _ in calls))
         lists.append(len(calls) - gets[-1])
 
@@ -127,7 +141,7 @@ def one(bucket, npy):
             "unit": "ms",
             "lake": median(ours),
             "baseline": median(theirs),
-            "ratio": median(ours) / median(theirs),
+            **spread(np.divide(ours, theirs).tolist()),
         },
         {"what": "one request", "unit": "GetObject calls at most", "lake": max(gets), "baseline": 1},
         {"what": "one request", "unit": "listings at most", "lake": max(lists), "baseline": 0},
@@ -141,16 +155,20 @@ def one(bucket, npy):
     ]
 
 
+CASES = {
+    "short": lambda bucket, npy: many(bucket, npy, short_requests(), with_int32=False),
+    "long": lambda bucket, npy: many(bucket, npy, long_requests(), with_int32=True),
+    "one": one,
+}
+
+
 def main(parts):
-    with minio() as bucket:
-        npy = NpyObjects()
-        cases = {
-            "short": lambda: many(bucket, npy, short_requests(), with_int32=False),
-            "long": lambda: many(bucket, npy, long_requests(), with_int32=True),
-            "one": lambda: one(bucket, npy),
-        }
-        for part in parts or cases:
-            save(f"lake_throughput_{part}", cases[part]())
+    for part in parts or CASES:
+        rows = []
+        for link, through in LINKS.items():
+            with minio() as bucket, through():
+                rows += [{"link": link, **row} for row in CASES[part](bucket, NpyObjects())]
+        save(f"lake_throughput_{part}", rows)
 
 
 if __name__ == "__main__":
