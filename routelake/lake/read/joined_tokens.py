@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from routelake.lake.format.segment import UNKNOWN, token_crc
-from routelake.lake.read.ranged_fetch import Piece, files_of
+from routelake.lake.read.ranged_fetch import Piece
+from routelake.lake.read.request_map import RequestMap
 
 
 @dataclass(frozen=True)
@@ -21,28 +21,29 @@ class _SegmentTokens:
 
 
 class JoinedTokens:
-    """Takes one request's segments in order of precedence. Fill `pieces`, then ask."""
+    """Fill `pieces`, then ask."""
 
-    def __init__(self, segments: pa.Table) -> None:
+    def __init__(self, request: RequestMap) -> None:
+        self._size = max(stretch.stop for stretch in request.stretches)
         self._segments: list[_SegmentTokens] = []
         self.pieces: list[Piece] = []
-        rows = segments.select(["request_id", "start", "stop", "prefix_crc", "segment_row"]).to_pydict().values()
-        for file, request_id, start, stop, prefix_crc, row in zip(files_of(segments), *rows, strict=True):
+        for stretch in request.stretches:
+            size = stretch.stop - stretch.start
             segment = _SegmentTokens(
-                start, stop, prefix_crc, np.empty(stop - start, np.int64), np.empty(stop - start, np.float32)
+                stretch.start, stretch.stop, stretch.prefix_crc, np.empty(size, np.int64), np.empty(size, np.float32)
             )
             self._segments.append(segment)
             columns: dict[str, NDArray[Any]] = {"token_id": segment.token_ids, "logprob": segment.logprobs}
-            self.pieces.append(Piece(request_id, file, row, stop - start, columns))
+            self.pieces.append(Piece(request.request_id, stretch.file, stretch.row, size, columns))
 
     def token_ids(self) -> NDArray[np.int64]:
-        merged = np.full(self._segments[-1].stop, UNKNOWN, np.int64)
+        merged = np.full(self._size, UNKNOWN, np.int64)
         for segment in reversed(self._segments):
             np.copyto(merged[segment.start : segment.stop], segment.token_ids, where=segment.token_ids != UNKNOWN)
         return merged
 
     def logprobs(self) -> NDArray[np.float32]:
-        merged = np.full(self._segments[-1].stop, np.nan, np.float32)
+        merged = np.full(self._size, np.nan, np.float32)
         for segment in reversed(self._segments):
             np.copyto(merged[segment.start : segment.stop], segment.logprobs, where=~np.isnan(segment.logprobs))
         return merged

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from routelake import validation
 from routelake.errors import FormatError, InputError, NotFoundError
@@ -15,8 +14,11 @@ from routelake.lake.catalog.state import CatalogState, named_requests
 from routelake.lake.format.commit import Commit, Kind, of_kind
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.read import assembly
+from routelake.lake.read.joined_tokens import JoinedTokens
 from routelake.lake.read.ranged_fetch import Fetcher
+from routelake.lake.read.request_map import RequestMap, maps_of
 from routelake.lake.routing import Routing
+from routelake.lake.shape import ModelShape
 from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.threads import cached_property
 from routelake.validation import whole_number
@@ -77,6 +79,10 @@ class Snapshot:
         merged = merge(of_kind(entries, Kind.SEGMENT))
         return merged, summarize(merged, of_kind(entries, Kind.ANNOTATION))
 
+    def maps(self, request_ids: Collection[str]) -> dict[str, RequestMap]:
+        """Of those of these requests that are there."""
+        return {request.request_id: request for request in maps_of(*self.lookup(request_ids))}
+
     def subset(self, request_ids: Collection[str]) -> "Snapshot":
         """These requests alone, small enough to send to another machine. It has no rollups to speak of."""
         entries = Commit("", 0, self.state.entries_of(request_ids), frozenset())
@@ -89,11 +95,10 @@ class Snapshot:
         return self.surviving_gc(lambda snapshot: snapshot._get_many(request_ids, chosen, slices))
 
     def _get_many(self, request_ids: Sequence[str], chosen: tuple[int, ...], slices: list[slice]) -> list[Routing]:
-        merged, summary = self.lookup(request_ids)
-        numbers = {request_id: number for number, request_id in enumerate(summary["request_id"].to_pylist())}
-        self.require(request_ids, numbers)
-        wanted = [(numbers[request_id], part) for request_id, part in zip(request_ids, slices, strict=True)]
-        return assembly.read(self.fetcher, self.manifest.shape, merged, summary, wanted, chosen)
+        maps = self.maps(request_ids)
+        self.require(request_ids, maps)
+        wanted = [(maps[request_id], part) for request_id, part in zip(request_ids, slices, strict=True)]
+        return assembly.read(self.fetcher, self.manifest.shape, wanted, chosen)
 
     def segments(self, request_id: str) -> list[Routing]:
         """Each segment by itself, in order of precedence."""
@@ -105,18 +110,16 @@ class Snapshot:
         for row, start in enumerate(segments["start"].to_pylist()):
             alone = merge(segments.slice(row, 1))
             summary = summarize(alone, of_kind(entries, Kind.ANNOTATION))
-            routings += assembly.read(
-                self.fetcher, self.manifest.shape, alone, summary, [(0, slice(start, None))], chosen
-            )
+            [request] = maps_of(alone, summary)
+            routings += assembly.read(self.fetcher, self.manifest.shape, [(request, slice(start, None))], chosen)
         return routings
 
     def conflicts(self, request_ids: Collection[str]) -> set[str]:
         """Those of these requests whose segments disagree. It reads the token ids of those with several."""
-        merged, summary = self.lookup(request_ids)
-        several = pc.indices_nonzero(pc.greater(summary["segments"], 1)).to_pylist()
-        joined = {number: assembly.joined_tokens_of(merged, number) for number in several}
+        maps = self.maps(request_ids)
+        joined = {name: JoinedTokens(request) for name, request in maps.items() if len(request.stretches) > 1}
         self.fetcher.fill(piece for each in joined.values() for piece in each.pieces)
-        return {summary["request_id"][number].as_py() for number, each in joined.items() if each.conflict()}
+        return {name for name, each in joined.items() if each.conflict()}
 
     def require(self, request_ids: Sequence[str], present: Iterable[str]) -> None:
         if absent := set(request_ids).difference(present):
@@ -125,18 +128,21 @@ class Snapshot:
             raise NotFoundError(f"run {self.manifest.name!r} has no request {first!r}{more}")
 
     def check_layers(self, layers: Iterable[int] | None) -> tuple[int, ...]:
-        shape = self.manifest.shape
-        if layers is None:
-            return shape.moe_layers
-        if not isinstance(layers, Iterable):
-            raise InputError(f"layers must be a list or a range of layer numbers, not {layers!r}")
-        chosen = tuple(whole_number("a layer", layer) for layer in layers)
-        for layer in chosen:
-            if layer not in shape.moe_layers:
-                raise InputError(f"layer {layer} has no routing: run {self.manifest.name!r} has {shape}")
-        if len(set(chosen)) < len(chosen):
-            raise InputError(f"layers names a layer twice: {list(chosen)}")
-        return chosen
+        return check_layers(layers, self.manifest.shape, self.manifest.name)
+
+
+def check_layers(layers: Iterable[int] | None, shape: ModelShape, run_name: str) -> tuple[int, ...]:
+    if layers is None:
+        return shape.moe_layers
+    if not isinstance(layers, Iterable):
+        raise InputError(f"layers must be a list or a range of layer numbers, not {layers!r}")
+    chosen = tuple(whole_number("a layer", layer) for layer in layers)
+    for layer in chosen:
+        if layer not in shape.moe_layers:
+            raise InputError(f"layer {layer} has no routing: run {run_name!r} has {shape}")
+    if len(set(chosen)) < len(chosen):
+        raise InputError(f"layers names a layer twice: {list(chosen)}")
+    return chosen
 
 
 def check_positions(positions: Positions, num_requests: int) -> list[slice]:
