@@ -17,7 +17,7 @@ from routelake.lake.catalog.parquet_files import ParquetFiles
 from routelake.lake.format import parquet
 from routelake.lake.format.footer import Footer
 from routelake.lake.format.token_file import NULL_AS, TokenFile
-from routelake.lake.store import MissingObjectError
+from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.threads import one_core, parallel_map
 
 _JOB_BYTES = 4 << 20  # what one thread fetches before it decodes
@@ -53,6 +53,10 @@ class _Job:
 
 
 class Fetcher(ParquetFiles):
+    @property
+    def store(self) -> Store:
+        return self._store
+
     def fill(self, pieces: Iterable[Piece], word_columns: Sequence[str] = ()) -> None:
         by_file: dict[TokenFile, list[Piece]] = defaultdict(list)
         for piece in pieces:

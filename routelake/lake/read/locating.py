@@ -1,0 +1,65 @@
+"""Making plans, and waiting for requests to become complete."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from routelake.errors import IncompleteError, StorageError
+from routelake.lake.read.plan import Origin, Plan
+from routelake.lake.read.snapshot import Snapshot
+from routelake.lake.store import MissingObjectError
+
+_FIRST_POLL, _MAX_POLL = 0.01, 0.2  # seconds
+
+
+def locate(
+    look: Callable[[], Snapshot], request_ids: Sequence[str], timeout: float, missing_ok: bool
+) -> list[Plan | None]:
+    snapshot = await_complete(look, request_ids, timeout, missing_ok) if timeout else look()
+    plans = plans_of(snapshot, request_ids)
+    if not missing_ok:
+        snapshot.require(request_ids, plans)
+    return [plans.get(request_id) for request_id in request_ids]
+
+
+def plans_of(snapshot: Snapshot, request_ids: Iterable[str]) -> dict[str, Plan]:
+    """Of those of these requests that are there."""
+    wanted = set(request_ids)
+
+    def read(newest: Snapshot) -> dict[str, Plan]:
+        manifest = newest.manifest
+        origin = Origin(Origin.public(newest.store.url), manifest.name, manifest.uid, 0, manifest.shape)
+        return {request_id: Plan(origin, request) for request_id, request in newest.maps(wanted).items()}
+
+    return snapshot.surviving_gc(read)
+
+
+def await_complete(
+    look: Callable[[], Snapshot], request_ids: Sequence[str], timeout: float, missing_ok: bool = False
+) -> Snapshot:
+    """The first snapshot in which all are complete, or with `missing_ok` the last. It waits through an outage too."""
+    deadline, pause = time.monotonic() + timeout, _FIRST_POLL
+    state = None
+    while True:
+        try:
+            snapshot = look()
+            if snapshot.state is not state:
+                _, found = snapshot.surviving_gc(lambda newest: newest.lookup(request_ids))
+                complete = dict(zip(found["request_id"].to_pylist(), found["complete"].to_pylist(), strict=True))
+                waiting = [request_id for request_id in request_ids if not complete.get(request_id)]
+                state = snapshot.state
+            if not waiting:
+                return snapshot
+        except StorageError as error:
+            if isinstance(error, MissingObjectError) or time.monotonic() >= deadline:
+                raise
+        else:
+            if time.monotonic() >= deadline:
+                if missing_ok:
+                    return snapshot
+                snapshot.require(waiting, complete)
+                raise IncompleteError(
+                    f"request {waiting[0]!r} of run {snapshot.manifest.name!r} is not complete after {timeout:g} s: "
+                    "its final segment or an earlier one has not arrived; timeout=0 reads what is there"
+                )
+        time.sleep(max(min(pause, deadline - time.monotonic()), 0))
+        pause = min(1.5 * pause, _MAX_POLL)
