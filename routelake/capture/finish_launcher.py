@@ -15,7 +15,7 @@ from routelake.capture.request import Request
 from routelake.capture.staging import UPLOAD_WORDS, Staging
 from routelake.capture.table import Table, as_list
 from routelake.errors import InputError, StorageError
-from routelake.kernels.finish import SPAN_FIELDS
+from routelake.kernels.finish import MIN_WIDE_SPANS, SPAN_FIELDS
 
 # While the store is down, dropped requests still queue their tokens, to be committed as missing. This bounds them.
 MAX_BACKLOG_TOKENS = 2**24
@@ -33,10 +33,12 @@ class FinishLauncher:
         # One event serves every launch: the append thread waits for its latest recording, which is never too early.
         self._written = torch.Event(table.device) if table.device.type == "cuda" else None
         self._items: list[Item] = []
-        self._spans: list[int] = [0] * SPAN_FIELDS  # an empty span, which compiles the kernel before serving
+        self._spans: list[int] = []
         self._blocks: list[int] = []
         self._gather_from: torch.Tensor | None = None
-        self._launch()
+        for num_spans in (1, MIN_WIDE_SPANS):  # empty ones, which compile both forms of the kernel before serving
+            self._spans += [0] * SPAN_FIELDS * num_spans
+            self._launch()
 
     def submit(
         self, requests: Iterable[Request], action: Literal["store", "hold", "drop", "skip"], reason: str | None = None

@@ -15,6 +15,8 @@ Letters: those of layout.py.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from routelake.kernels.launch import Kernel, next_power_of_2, tl
@@ -22,9 +24,14 @@ from routelake.kernels.layout import BAD_WORD, Layout
 
 SPAN_FIELDS = 6
 
-# (rows, warps) of one pass of a program. On an H200, 256k tokens take 270 µs and one request 12 µs; (256, 4) took 332
-# and 15.
-_TILE = (1024, 8)
+# (layers, rows, warps) of one pass of a program. Neighbouring layers are read together, unless the spans are so few
+# that the device would then stand idle.
+_NARROW, _WIDE = (1, 2048, 16), (4, 256, 8)
+MIN_WIDE_SPANS = 16
+
+# `tl.histogram` takes four times as long as the rest of the kernel, so the counts are kept in shared memory, by PTX.
+_MAX_SHARED_CELLS = 8192
+_DECLARE_CELLS = "{{ .shared .align 4 .b32 cells[{}]; mov.u32 $0, cells; }}"
 
 
 class SpanGatherer:
@@ -37,27 +44,32 @@ class SpanGatherer:
     def __init__(self, layout: Layout, table: torch.Tensor, page_size: int, control: torch.Tensor, out: torch.Tensor):
         self._layout, self._table, self._page_size, self._control, self._out = layout, table, page_size, control, out
         self._device, self._num_blocks = table.device, len(table) // page_size
-        self._constants = (
-            page_size,
-            layout.num_layers,
-            layout.num_experts,
-            layout.top_k,
-            layout.lanes,
-            min(next_power_of_2(layout.top_k), layout.lanes),
-            layout.words_per_layer,
-            max(next_power_of_2(layout.num_experts), 32),
-            _TILE[0],
-        )
+        self._narrow, self._wide = self._variant(*_NARROW), self._variant(*_WIDE)
 
     def __call__(self, plan: torch.Tensor, plan_at: int, num_spans: int, epoch: int) -> None:
         """Gather the spans of `plan[plan_at:]`, which may be pinned host memory, and begin `epoch`."""
+        num_parts, constants, num_warps = self._wide if num_spans >= MIN_WIDE_SPANS else self._narrow
         _gather_spans(
             self._device,
-            num_spans * (self._layout.num_layers + 1),
+            num_spans * num_parts,
             (self._table, self._control, self._out, plan),
             (plan_at, self._num_blocks, epoch),
-            self._constants,
-            _TILE[1],
+            constants,
+            num_warps,
+        )
+
+    def _variant(self, block_layers: int, block_rows: int, num_warps: int) -> tuple[int, tuple[Any, ...], int]:
+        layout = self._layout
+        num_parts = -(-layout.num_columns // (block_layers * layout.words_per_layer))
+        # With fewer cells than threads, several threads would hold the same one.
+        num_cells = max(next_power_of_2(layout.num_experts) * block_layers, 32 * num_warps)
+        shared = self._device.type == "cuda" and num_cells <= _MAX_SHARED_CELLS
+        shape = layout.num_layers, layout.num_experts, layout.top_k, layout.lanes, layout.words_per_layer
+        declaration = _DECLARE_CELLS.format(num_cells + 1) if shared else ""
+        return (
+            num_parts,
+            (self._page_size, *shape, num_parts, block_layers, block_rows, num_cells, declaration),
+            num_warps,
         )
 
 
@@ -112,60 +124,78 @@ def _gather_spans(
     NUM_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     LANES: tl.constexpr,
-    USED_LANES: tl.constexpr,
     WORDS: tl.constexpr,
-    NUM_BINS: tl.constexpr,
+    NUM_PARTS: tl.constexpr,
+    BLOCK_LAYERS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
+    NUM_CELLS: tl.constexpr,
+    DECLARE_CELLS: tl.constexpr,
 ) -> None:
     if tl.program_id(0) == 0:
         tl.store(control + 1, epoch)
     plan += plan_at
-    # A program takes one layer of one span, so its counts need no zeroed memory. One more takes the tags.
-    layer = tl.program_id(0) % (NUM_LAYERS + 1)
-    span = plan + tl.program_id(0) // (NUM_LAYERS + 1) * 6  # SPAN_FIELDS
+    # A program takes some layers of one span, so nothing else adds to its counts. The tags pass as further layers.
+    first_layer = tl.program_id(0) % NUM_PARTS * BLOCK_LAYERS
+    layer = first_layer + tl.arange(0, BLOCK_LAYERS)[None, :]
+    span = plan + tl.program_id(0) // NUM_PARTS * 6  # SPAN_FIELDS
     blocks = plan + tl.load(span)
     first = tl.load(span + 1).to(tl.int32)
     num_rows = tl.load(span + 2).to(tl.int32)
     stride = tl.load(span + 4)
     target = out + tl.load(span + 3) + layer * WORDS * stride
-    counts_at = tl.load(span + 5)
-    counts = tl.zeros([NUM_BINS], tl.int32)
-    num_good = tl.zeros([BLOCK_ROWS], tl.int32)
+    counts = (out + tl.load(span + 5)).to(tl.pointer_type(tl.int32))
+
+    cell = tl.arange(0, NUM_CELLS)
+    cell_layer, cell_expert = first_layer + cell // (NUM_CELLS // BLOCK_LAYERS), cell % (NUM_CELLS // BLOCK_LAYERS)
+    cell_counts = counts + cell_layer * NUM_EXPERTS + cell_expert
+    cell_exists = (cell_layer < NUM_LAYERS) & (cell_expert < NUM_EXPERTS)
+    if DECLARE_CELLS != "":
+        shared = tl.inline_asm_elementwise(DECLARE_CELLS, "=r", [], tl.int32, False, 1)
+        tl.inline_asm_elementwise("st.shared.u32 [$1], 0;", "=r,r", [shared + 4 * cell], tl.int32, False, 1)
+    else:
+        tl.store(cell_counts, 0, cell_exists)
+    tl.debug_barrier()
 
     done = 0
     while done < num_rows:
-        row = done + tl.arange(0, BLOCK_ROWS)
+        row = done + tl.arange(0, BLOCK_ROWS)[:, None]
         done += BLOCK_ROWS
         in_span = row < num_rows
-        block = tl.load(blocks + (first + row) // PAGE_SIZE, in_span, other=-1)
-        good = (block >= 0) & (block < num_blocks)
-        source = table + (block * PAGE_SIZE + (first + row) % PAGE_SIZE) * (NUM_LAYERS * WORDS + 2) + layer * WORDS
-        if layer == NUM_LAYERS:
-            tl.store(target + row, tl.load(source, good, other=0), in_span)
-            tl.store(target + stride + row, tl.load(source + 1, good, other=0), in_span)
-        else:
-            words = ()
-            for w in tl.static_range(WORDS):
-                words += (tl.load(source + w, good, other=-1),)  # type: ignore[assignment]
-            for w in tl.static_range(WORDS):
-                good &= words[w] != -1  # BAD_WORD
-            experts = ()
+        position = (first + row).to(tl.uint32)
+        block = tl.load(blocks + position // PAGE_SIZE, in_span, other=-1)
+        inside = (block >= 0) & (block < num_blocks)
+        source = table + (block * PAGE_SIZE + position % PAGE_SIZE) * (NUM_LAYERS * WORDS + 2) + layer * WORDS
+        good = inside & (layer < NUM_LAYERS)
+        words = ()
+        for w in tl.static_range(WORDS):
+            word = tl.load(source + w, inside & (layer * WORDS + w < NUM_LAYERS * WORDS + 2), other=0)
+            good &= word != -1  # BAD_WORD
+            words += (word,)  # type: ignore[assignment]
+        # A comparison for each pair of ids compiles to slower code than their least difference.
+        experts, highest, least_gap = (), 0, tl.full(good.shape, 1, tl.uint32)
+        for k in tl.static_range(TOP_K):
+            expert = (words[k // LANES] >> (k % LANES * (64 // LANES))).to(tl.int32) & ((1 << 64 // LANES) - 1)
+            highest = tl.maximum(highest, expert)
+            for earlier in tl.static_range(k):
+                least_gap = tl.minimum(least_gap, (expert - experts[earlier]).to(tl.uint32))
+            experts += (expert,)  # type: ignore[assignment]
+        good &= (highest < NUM_EXPERTS) & (least_gap > 0)
+        for w in tl.static_range(WORDS):
+            checked = tl.where(good | (layer >= NUM_LAYERS), words[w], -1)
+            tl.store(target + w * stride + row, checked, in_span & (layer * WORDS + w < NUM_LAYERS * WORDS + 2))
+        if DECLARE_CELLS != "":
+            # What is not to be counted goes to one spare cell, which is cheaper than a branch.
+            zeroth = shared + 4 * tl.where(good, layer - first_layer, NUM_CELLS)
+            distance = tl.where(good, 4 * BLOCK_LAYERS, 0)
             for k in tl.static_range(TOP_K):
-                expert = (words[k // LANES] >> (k % LANES * (64 // LANES))).to(tl.int32) & ((1 << 64 // LANES) - 1)
-                good &= expert < NUM_EXPERTS
-                for earlier in tl.static_range(k):
-                    good &= expert != experts[earlier]
-                experts += (expert,)  # type: ignore[assignment]
-            for w in tl.static_range(WORDS):
-                tl.store(target + w * stride + row, tl.where(good, words[w], -1), in_span)
-                lanes = tl.where(good, words[w], 0)[None, :] >> (tl.arange(0, USED_LANES) * (64 // LANES))[:, None]
-                lanes = tl.reshape(lanes.to(tl.int32), [USED_LANES * BLOCK_ROWS])
-                counts += tl.histogram(lanes & ((1 << 64 // LANES) - 1), NUM_BINS)
-            num_good += good.to(tl.int32)
+                address = zeroth + distance * experts[k]
+                tl.inline_asm_elementwise("red.shared.add.u32 [$1], 1;", "=r,r", [address], tl.int32, False, 1)
+        else:
+            for k in tl.static_range(TOP_K):
+                tl.atomic_add(counts + layer * NUM_EXPERTS + experts[k], 1, good, sem="relaxed")
 
-    if layer < NUM_LAYERS:
-        bins = tl.arange(0, NUM_BINS)
-        # Bad rows and spare lanes were counted as expert 0, which is cheaper than masking them.
-        counts -= tl.where(bins == 0, tl.sum(counts) - tl.sum(num_good) * TOP_K, 0)
-        cells = (out + counts_at).to(tl.pointer_type(tl.int32)) + layer * NUM_EXPERTS + bins
-        tl.store(cells, counts, bins < NUM_EXPERTS)
+    if DECLARE_CELLS != "":
+        tl.debug_barrier()
+        kept_at = shared + 4 * (cell_layer - first_layer + BLOCK_LAYERS * cell_expert)
+        totals = tl.inline_asm_elementwise("ld.shared.u32 $0, [$1];", "=r,r", [kept_at], tl.int32, False, 1)
+        tl.store(cell_counts, totals, cell_exists)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from routelake.kernels import finish
 from routelake.kernels.finish import SPAN_FIELDS
 from routelake.kernels.layout import BAD_WORD, RECORD, Layout, new_control
 from routelake.lake.format.packing import pack
@@ -10,6 +11,11 @@ from tests.kernels.common import DEVICE, SHAPES, both, on_device, random_ids
 pytestmark = both
 SMALL = Layout(3, 20, 4)
 UNTOUCHED = 0x5A5A5A5A
+
+
+@pytest.fixture(autouse=True, params=["narrow", "wide"])
+def tile(request, monkeypatch):
+    monkeypatch.setattr(finish, "MIN_WIDE_SPANS", 0 if request.param == "wide" else 100)
 
 
 def check(kernels, layout, experts, page_size, blocks, spans, bad=()):
@@ -81,6 +87,16 @@ def test_an_id_beyond_the_last_expert_is_refused(kernels):
     experts = random_ids(np.random.default_rng(4), 8, SMALL)
     experts[6, 0, 2] = SMALL.num_experts
     check(kernels, SMALL, experts, 4, [0, 1], [(0, 8)], {(6, 0)})
+
+
+def test_more_experts_than_shared_memory_holds_are_counted_too(kernels):
+    layout = Layout(2, 9000, 3)
+    check(kernels, layout, random_ids(np.random.default_rng(6), 8, layout), 4, [1, 0], [(0, 8)])
+
+
+def test_a_collapsed_router_is_counted_exactly(kernels):
+    experts = random_ids(np.random.default_rng(7), 1, SMALL).repeat(2400, 0)
+    check(kernels, SMALL, experts, 16, range(150), [(0, 2400)])
 
 
 def test_a_block_outside_the_table_reads_as_empty(kernels):
