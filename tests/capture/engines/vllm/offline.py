@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import routelake
 from routelake.capture import control
 from routelake.lake.internal import snapshot_of
 from tests.capture.engines.vllm.launch import ON_GPU, STAND_INS
-from tests.capture.engines.vllm.models import VOCAB_SIZE
+from tests.capture.engines.vllm.models import VOCAB_SIZE, save_model
 from tests.capture.hooks import router_outputs, stacked
 
 _CONNECTOR = {"kv_connector": "Pretender", "kv_connector_module_path": f"{__package__}.connector", "kv_role": "kv_both"}
@@ -26,6 +27,11 @@ SETUPS = {
         "qwen3_moe",
         {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}},
     ),
+    "draft_model": ("qwen3_moe", {"speculative_config": {"method": "draft_model"}}),
+    "sized_by_vllm": (
+        "qwen3_moe",
+        {"kv_cache_memory_bytes": None, "num_gpu_blocks_override": None, "gpu_memory_utilization": 0.15},
+    ),
     "sliding_window": ("gpt_oss", {"dtype": "bfloat16"}),
     "linear_attention": (
         "qwen3_next",
@@ -36,11 +42,31 @@ SETUPS = {
         "qwen3_moe",
         {"tensor_parallel_size": 2, "enable_expert_parallel": True, "worker_extension_cls": STAND_INS},
     ),
+    "rebalanced": (  # for two_ranks.py
+        "qwen3_moe",
+        {
+            "tensor_parallel_size": 2,
+            "distributed_executor_backend": "external_launcher",
+            "disable_custom_all_reduce": True,
+            "enable_expert_parallel": True,
+            "enable_eplb": True,
+            "eplb_config": {"window_size": 4, "step_interval": 8, "num_redundant_experts": 4, "use_async": False},
+            "enforce_eager": True,
+            "enable_sleep_mode": False,
+        },
+    ),
     "connector": (
         "qwen3_moe",
         {"kv_transfer_config": _CONNECTOR, "enable_return_routed_experts": False},
     ),
 }
+
+
+@cache
+def _load(folder):
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
 class Check:
@@ -66,11 +92,12 @@ class Check:
         } | special
         if speculation := options.get("speculative_config"):
             speculation["num_speculative_tokens"] = 3
+        if setup == "draft_model":
+            speculation["model"] = save_model(folder / "draft", "qwen3")
         self.llm = LLM(self.model, **options)
         self.control, self.run = control(self.llm), routelake.Lake(folder / "lake").run("r")
         self.rng = np.random.default_rng(0)
         self.rows = self.cached = 0
-        self._reference = None
 
     def prompt(self, length, prefix=()):
         return {"prompt_token_ids": [*prefix, *self.rng.integers(4, VOCAB_SIZE, length).tolist()]}
@@ -114,11 +141,8 @@ class Check:
         self.rows += len(ours)
 
     def forward(self, token_ids):
-        import transformers
-
-        self._reference = self._reference or transformers.AutoModelForCausalLM.from_pretrained(self.model)
-        with router_outputs(self._reference) as calls, torch.no_grad():
-            self._reference(torch.tensor(token_ids[None]).long())
+        with router_outputs(reference := _load(self.model)) as calls, torch.no_grad():
+            reference(torch.tensor(token_ids[None]).long())
         return stacked(calls[0]).numpy()
 
     def step_until(self, condition):
@@ -138,7 +162,7 @@ def chunks_prefixes_samples_and_preemptions(check):
     prompts = [check.prompt(int(length), shared) for length in check.rng.integers(1, 120, 12)]
     check.generate(prompts, check.params(120, n=2, logprobs=0, flat_logprobs=True, top_k=2))
     if check.setup != "linear_attention":
-        assert check.cached and (check.metric("num_preemptions") or check.setup == "sliding_window")
+        assert check.cached and (check.metric("num_preemptions") or check.setup in ("sliding_window", "sized_by_vllm"))
     if "speculative_config" in SETUPS[check.setup][1]:
         assert 0 < check.metric("spec_decode_num_accepted_tokens") < check.metric("spec_decode_num_draft_tokens")
 
@@ -234,6 +258,18 @@ def sleep_and_wake(check):
         check.generate([check.prompt(100) for _ in range(8)], check.params())
 
 
+def new_weights_route_anew(check):
+    if SETUPS[check.setup][0] != "qwen3_moe":
+        return
+    [before] = check.generate(prompt := check.prompt(200), check.params())
+    check.model = save_model(Path(check.model).with_name("trained"), seed=1)
+    check.llm.collective_rpc("reload_weights", kwargs={"weights_path": check.model})
+    check.llm.update_weight_version("9")
+    assert check.llm.reset_prefix_cache()
+    [after] = check.generate(prompt, check.params())
+    assert (before.experts[:200] != after.experts[:200]).any((1, 2)).all() and set(after.policy_version[:-1]) == {9}
+
+
 def main(setup, folder):
     check, failed = Check(setup, Path(folder)), []
     for part in (
@@ -246,6 +282,7 @@ def main(setup, folder):
         nothing_is_stored_while_suspended,
         kv_that_comes_back_is_missing_though_the_table_once_held_the_same_tokens,
         sleep_and_wake,
+        new_weights_route_anew,
     ):
         try:  # an engine takes long to start, so one run shows every failure
             part(check)

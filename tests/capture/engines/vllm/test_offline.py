@@ -8,13 +8,13 @@ import routelake
 from tests.capture.engines.vllm.launch import ON_GPU, PYTHON, started
 from tests.capture.engines.vllm.models import save_model
 from tests.capture.engines.vllm.offline import SETUPS
+from tests.s3_server import free_port
 
 pytestmark = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTELAKE_VLLM_PYTHON to start a vLLM")]
 
 # One GPU cannot hold two ranks, and the others need Triton's kernels or differ only there.
-_ELSEWHERE = (
-    {"tensor_parallel", "expert_parallel"} if ON_GPU else {"eager", "speculation", "sliding_window", "linear_attention"}
-)
+_GPU_ONLY = {"eager", "speculation", "draft_model", "sized_by_vllm", "sliding_window", "linear_attention"}
+_ELSEWHERE = {"rebalanced"} | ({"tensor_parallel", "expert_parallel"} if ON_GPU else _GPU_ONLY)
 
 
 @pytest.mark.parametrize("setup", [setup for setup in SETUPS if setup not in _ELSEWHERE])
@@ -35,6 +35,22 @@ def test_the_lake_holds_what_the_engine_routed(setup, tmp_path):
     while "last" not in run.request_ids() and time.monotonic() < deadline:
         time.sleep(0.2)
     assert run.get("last").valid[:-1].all()
+
+
+@pytest.mark.skipif(not ON_GPU, reason="vLLM moves experts only on GPUs")
+def test_ids_stay_the_models_own_while_eplb_moves_experts_between_two_ranks(tmp_path):
+    """They are started as torchrun would. NCCL lets them share one GPU if it takes them for two hosts."""
+    save_model(tmp_path / "model")
+    group = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    group |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "NCCL_IB_DISABLE": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
+    arguments = ["-m", "tests.capture.engines.vllm.two_ranks", tmp_path]
+    with (
+        started(arguments, tmp_path / "log", RANK="0", NCCL_HOSTID="first", **group) as first,
+        started(arguments, tmp_path / "second.log", RANK="1", NCCL_HOSTID="second", **group),
+    ):
+        status = first.wait(900)
+    print((tmp_path / "log").read_text()[-12000:])
+    assert status == 0
 
 
 def test_every_private_name_is_where_we_expect_it_and_without_the_option_nothing_is_loaded(tmp_path):
