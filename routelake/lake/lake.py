@@ -46,10 +46,12 @@ class Lake:
         rollup_labels: Iterable[str] | None = None,
         model: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        share_prefixes: bool | None = None,
     ) -> Run:
         """Create a run, or open it if it exists with this shape and the options that are given.
 
         A new run has partitioning="bucket", buckets=4, keep_order=True, ranked=False and no rollup labels.
+        `share_prefixes=True` only saves space, so a run that exists without it, or in format version 1, opens as it is.
         """
         options: dict[str, Any] = {
             "partitioning": partitioning,
@@ -58,6 +60,7 @@ class Lake:
             "ranked": ranked,
             "rollup_labels": rollup_labels,
             "model": model,
+            "share_prefixes": share_prefixes,
         }
         given = {option: value for option, value in options.items() if value is not None}
         wanted = Manifest(name, shape, metadata=metadata or {}, **given)
@@ -69,17 +72,21 @@ class Lake:
         if stored.shape != shape:
             raise InputError(f"run {name!r} exists with another shape: it has {stored.shape}, not {shape}")
         for option in given:
+            if option == "share_prefixes" and share_prefixes:
+                continue
             if getattr(stored, option) != getattr(wanted, option):
                 raise InputError(
                     f"run {name!r} exists with {option}={getattr(stored, option)!r}, not {getattr(wanted, option)!r}"
                 )
         return Run(self._store, stored)
 
-    def run(self, name: str) -> Run:
+    def run(self, name: str, *, attempt: int | None = None) -> Run:
+        """With `attempt`, the run as that attempt left it, for reading."""
         manifest = read_manifest(self._store, keys.run_folder(validation.text("a run's name", name)))
         if manifest is None or manifest.name != name:
             raise NotFoundError(f"there is no run {name!r} in {self.url}")
-        return Run(self._store, manifest)
+        run = Run(self._store, manifest)
+        return run if attempt is None else run._as_of(attempt)
 
     def runs(self) -> list[Run]:
         """All runs, by name. One whose manifest is damaged or of a newer format is left out, with a warning."""

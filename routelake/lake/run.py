@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 from routelake import validation
-from routelake.errors import IncompleteError, StorageError
+from routelake.errors import IncompleteError, InputError, NotFoundError, StorageError
+from routelake.lake.catalog import rewinds
 from routelake.lake.catalog.commit_log import Catalog
 from routelake.lake.format.commit import Kind, of_kind
 from routelake.lake.format.manifest import Manifest
+from routelake.lake.format.timeline import Timeline
 from routelake.lake.read.ranged_fetch import Fetcher
 from routelake.lake.read.snapshot import Positions, Snapshot
 from routelake.lake.routing import Routing
@@ -37,6 +39,7 @@ class Run:
         self._manifest = manifest
         self._catalog = Catalog(store, manifest)
         self._fetcher = Fetcher(store)
+        self._shown_attempt: int | None = None  # None follows the run through its rewinds
 
     def __repr__(self) -> str:
         return f"Run({self.name!r} in {self._store.url}: {self.shape})"
@@ -62,8 +65,35 @@ class Run:
         return self._manifest.rollup_labels
 
     @property
+    def share_prefixes(self) -> bool:
+        return self._manifest.share_prefixes
+
+    @property
+    def format_version(self) -> int:
+        return self._manifest.format_version
+
+    @property
     def finished(self) -> bool:
-        return self._catalog.refresh().finished
+        return self._snapshot().state.finished
+
+    @property
+    def attempt(self) -> int:
+        """0 until the first `rewind`. It asks the store."""
+        if self._shown_attempt is not None:
+            return self._shown_attempt
+        return rewinds.current_timeline(self._store, self._manifest, Timeline()).attempt
+
+    def rewind(self, step: int, *, launch: str | None = None) -> int:
+        """Go back to the start of `step`, and return the new attempt's number. Open the job's writers afterwards.
+
+        What earlier attempts have written at that step or later is superseded, and so is what they still write there.
+        Ranks share one attempt if each gives the same `launch`: a text that no other start of the job has.
+        """
+        step, launch = whole_number("step", step), None if launch is None else validation.text("launch", launch)
+        self._refuse_if_past("rewind")
+        if self._manifest.format_version == 1:
+            raise self._manifest.version.refuse("a rewind")
+        return rewinds.rewind(self._store, self._manifest, step, launch)
 
     def writer(
         self,
@@ -83,6 +113,7 @@ class Run:
         to `spool_bytes` on the disk while the store is down or slow. Beyond that `append` waits, or drops the routing.
         With `handle_sigterm=False`, or ROUTELAKE_HANDLE_SIGTERM=0, it installs no handler that flushes on SIGTERM.
         """
+        self._refuse_if_past("writer")
         limits = Limits(batch_bytes, batch_age, max_bytes, spool_bytes)
         return Writer(self, source, limits, spool_folder, when_full, handle_sigterm)
 
@@ -120,7 +151,8 @@ class Run:
 
     def finish(self) -> None:
         """Mark the run as finished, for those who follow it. Flush or close its writers first."""
-        Committer(self._store, self._manifest).commit_alone([{"kind": Kind.FINISH}])
+        self._refuse_if_past("finish")
+        Committer(self._store, self._manifest).commit_alone([{"kind": Kind.FINISH, "attempt": self.attempt}])
 
     def delete(
         self,
@@ -147,6 +179,7 @@ class Run:
         return self._verify(locally)
 
     def _compact(self, keep_steps: int | None, dry_run: bool, run_tasks: TaskRunner) -> CompactReport:
+        self._refuse_if_past("compact")
         keep_steps = None if keep_steps is None else whole_number("keep_steps", keep_steps)
         return compact(self._snapshot, keep_steps, dry_run, run_tasks)
 
@@ -154,7 +187,20 @@ class Run:
         return verify(lambda: Run(self._store, self._manifest)._snapshot(), run_tasks)
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self._store, self._manifest, self._fetcher, self._catalog.refresh())
+        state = self._catalog.refresh()
+        state = state if self._shown_attempt is None else state.as_of(self._shown_attempt)
+        return Snapshot(self._store, self._manifest, self._fetcher, state)
+
+    def _as_of(self, attempt: int) -> "Run":
+        if (attempt := whole_number("attempt", attempt)) > (newest := self.attempt):
+            raise NotFoundError(f"run {self.name!r} has no attempt {attempt}: its newest is {newest}")
+        run = Run(self._store, self._manifest)
+        run._shown_attempt = attempt
+        return run
+
+    def _refuse_if_past(self, method: str) -> None:
+        if self._shown_attempt is not None:
+            raise InputError(f"`{method}` needs the run itself: open it as lake.run({self.name!r}), without `attempt`")
 
     def _read(self, read: Callable[[Snapshot], Result]) -> Result:
         return self._snapshot().surviving_gc(read)

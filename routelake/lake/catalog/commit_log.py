@@ -4,8 +4,9 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from routelake.errors import FormatError, NotFoundError
+from routelake.errors import FormatError
 from routelake.lake.catalog.checkpoint_reader import read_checkpoint
+from routelake.lake.catalog.rewinds import list_run, read_timeline
 from routelake.lake.catalog.state import CatalogState
 from routelake.lake.catalog.unfinished import exists, is_unfinished, unfinished_heads
 from routelake.lake.format import commit, keys, parquet
@@ -62,7 +63,7 @@ class Catalog:
                 break
         if not self._state.cursors:
             self._check_nothing_is_lost(state, heads, writers)
-        self._state = state
+        self._state = state.under(read_timeline(self._store, self._manifest, self._names, self._state.timeline))
 
     def _from_newest_checkpoint(self, heads: list[int], skipped: list[int]) -> CatalogState:
         """The state to go on from. The numbers of newer checkpoints whose head is unfinished are added to `skipped`."""
@@ -100,9 +101,7 @@ class Catalog:
 
     def _list_run(self) -> tuple[list[int], list[str]]:
         """The numbers of the checkpoints in order, and the writers."""
-        names = self._store.list_names(self._keys.area("commits"), self._keys.uid)
-        if self._keys.tombstone_name in names:
-            raise NotFoundError(f"run {self._manifest.name!r} was deleted")
+        self._names = names = list_run(self._store, self._manifest)
         return sorted(filter(None, map(keys.parse_checkpoint, names))), list(filter(keys.is_writer, names))
 
     def _new_commits(self, state: CatalogState, writers: list[str]) -> list[tuple[str, int]]:

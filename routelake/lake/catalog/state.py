@@ -3,39 +3,22 @@
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from routelake.lake.catalog.checkpoint_reader import Checkpoint
-from routelake.lake.format import commit
+from routelake.lake.catalog.liveness import Entries, sort_out
+from routelake.lake.catalog.metrics import newest_metrics
 from routelake.lake.format.checkpoint import Cursor
-from routelake.lake.format.commit import Commit, Kind, of_kind
+from routelake.lake.format.commit import NO_REQUEST, Commit, Kind, of_kind
+from routelake.lake.format.timeline import Timeline
 from routelake.lake.threads import PerProcess, cached_property
 
 
-class Entries(NamedTuple):
-    live: pa.Table
-    deleted: pa.Table
-
-
-def _apply_deletes(tables: list[pa.Table]) -> Entries:
-    """A delete carries its target's request id, so all entries of some requests are enough to tell which are live."""
-    entries = pa.concat_tables(tables).combine_chunks() if tables else commit.EMPTY
-    deletes = of_kind(entries, Kind.DELETE)
-    if not len(deletes):
-        return Entries(entries, commit.EMPTY)
-    hit = pc.is_in(_ids(entries, commit.ID_COLUMNS), _ids(deletes, commit.TARGET_COLUMNS))
-    return Entries(entries.filter(pc.invert(hit)), entries.filter(hit))
-
-
-def _ids(entries: pa.Table, columns: list[str]) -> pa.Array:
-    return pc.binary_join_element_wise(*(entries[name].cast(pa.string()) for name in columns), "/").combine_chunks()
-
-
 def named_requests(commits: Iterable[Commit]) -> set[str]:
-    return {request_id for item in commits for request_id in item.entries["request_id"].drop_null().to_pylist()}
+    named = {request_id for item in commits for request_id in item.entries["request_id"].drop_null().to_pylist()}
+    return named - {NO_REQUEST}
 
 
 class _Index:
@@ -68,11 +51,21 @@ class CatalogState:
         self.checkpoint = checkpoint
         self.commits: tuple[Commit, ...] = ()
         self.cursors: Mapping[str, Cursor] = checkpoint.head.cursors if checkpoint else {}
-        self.finished: bool = checkpoint.head.finished if checkpoint else False
+        self.timeline = Timeline()
+        self._finished_attempt = checkpoint.head.attempt if checkpoint and checkpoint.head.finished else -1
         self._index = PerProcess(_Index)  # at a fork it may be half-way through an update
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("everything", "unsettled")}
+        return {name: value for name, value in vars(self).items() if name not in ("everything", "unsettled", "metrics")}
+
+    @property
+    def attempt(self) -> int:
+        return self.timeline.attempt
+
+    @property
+    def finished(self) -> bool:
+        """A rewind opens a finished run again, and ends the attempts before it."""
+        return self.timeline.abandoned or self._finished_attempt >= self.attempt
 
     @property
     def checkpoint_number(self) -> int:
@@ -84,32 +77,62 @@ class CatalogState:
     def after(self, new: Sequence[Commit]) -> "CatalogState":
         if not new:
             return self
-        state = CatalogState(self.checkpoint)
+        state = self._copy()
         state.commits = (*self.commits, *new)
         state.cursors = dict(self.cursors) | {
             item.writer: Cursor(item.sequence + 1, bool(item.kinds & {Kind.SEAL, Kind.FENCE}), Kind.FENCE in item.kinds)
             for item in new
         }
-        state.finished = self.finished or any(Kind.FINISH in item.kinds for item in new)
-        state._index = self._index
+        for item in new:
+            if Kind.FINISH in item.kinds:
+                finished = of_kind(item.entries, Kind.FINISH)["attempt"].fill_null(0).to_pylist()
+                state._finished_attempt = max(state._finished_attempt, *finished)
         return state
+
+    def under(self, timeline: Timeline) -> "CatalogState":
+        """The same entries, with other rewinds to say which are live."""
+        if timeline == self.timeline:
+            return self
+        state = self._copy()
+        state.timeline = timeline
+        return state
+
+    def as_of(self, attempt: int) -> "CatalogState":
+        """The run as that attempt left it, less what has been deleted since. It makes no call."""
+        return self.under(self.timeline.until(attempt))
 
     def entries_of(self, request_ids: Collection[str]) -> pa.Table:
         """The live entries of these requests."""
+        return self.all_entries_of(request_ids).live
+
+    def all_entries_of(self, request_ids: Collection[str]) -> Entries:
         wanted = set(request_ids)
-        return _apply_deletes(self._checkpointed(wanted) + self._index().find(self.commits, wanted)).live
+        return sort_out(self._checkpointed(wanted) + self._index().find(self.commits, wanted), self.timeline)
+
+    @cached_property
+    def metrics(self) -> pa.Table:
+        """The columns attempt, step, name and value, with a row for each step and name."""
+        logged = [of_kind(item.entries, Kind.METRIC) for item in self.commits if Kind.METRIC in item.kinds]
+        deletes = [of_kind(item.entries, Kind.DELETE) for item in self.commits if Kind.DELETE in item.kinds]
+        entries = sort_out(self._checkpointed({NO_REQUEST}) + logged + deletes, self.timeline)
+        return newest_metrics(of_kind(entries.live, Kind.METRIC))
 
     @cached_property
     def everything(self) -> Entries:
-        return _apply_deletes(([self.checkpoint.entries] if self.checkpoint else []) + self._recent)
+        return sort_out(([self.checkpoint.entries] if self.checkpoint else []) + self._recent, self.timeline)
 
     @cached_property
     def unsettled(self) -> Entries:
         """All entries of the requests that may have hidden rows: those that compaction has not dealt with."""
-        if self.checkpoint is None:
+        if self.checkpoint is None or self.timeline.abandoned:  # compaction settles only what is live
             return self.everything
         touched = named_requests(self.commits).union(self.checkpoint.head.unsettled)
-        return _apply_deletes(self._checkpointed(touched) + self._recent)
+        return sort_out(self._checkpointed(touched) + self._recent, self.timeline)
+
+    def _copy(self) -> "CatalogState":
+        state = CatalogState()
+        vars(state).update(self.__getstate__())
+        return state
 
     @property
     def _recent(self) -> list[pa.Table]:

@@ -41,6 +41,7 @@ class Head:
     last_ids: list[str]
     unsettled: list[str]  # the requests whose overlaps are not resolved
     rollups: list[RollupFile]
+    attempt: int = 0  # the run's at the time, which is the one that `finished` speaks of
 
     def encode(self, version: FormatVersion) -> bytes:
         row = vars(self) | {

@@ -18,7 +18,8 @@ from routelake.lake.format.versions import NEWEST, FormatVersion
 class Kind(StrEnum):
     SEGMENT = "segment"
     ANNOTATION = "annotation"
-    DELETE = "delete"  # hides the segment or annotation that it targets
+    METRIC = "metric"  # named numbers of a step, in the column `annotations`
+    DELETE = "delete"  # hides the segment, annotation or metric that it targets
     FINISH = "finish"  # the run is finished
     SEAL = "seal"  # this writer commits nothing more
     FENCE = "fence"  # the same, said by gc; a writer that finds this in its way goes on under a new id
@@ -29,6 +30,8 @@ TARGET_COLUMNS = [f"target_{name}" for name in ID_COLUMNS]
 
 # Orders the annotations of one name. Version 1 has no column of that name, and keeps it in one that they do not use.
 REVISION = "target_sequence"
+
+NO_REQUEST = ""  # a metric's request id. No request has it, so the metrics are found as one request's entries are.
 
 SCHEMA = NEWEST.entry  # of entries in memory
 EMPTY = pa.Table.from_arrays([pa.nulls(0, field.type) for field in SCHEMA], schema=SCHEMA)  # empty_table loads pandas
@@ -64,10 +67,8 @@ def encode(writer: str, sequence: int, entries: Sequence[Mapping[str, Any]], ver
     size, schema = len(entries), version.entry
     used: set[str] = set().union(*entries)
     columns: dict[str, Any] = {name: [entry.get(name) for entry in entries] for name in used}
-    too_new = {name for name in used.intersection(SCHEMA.names) if name not in schema.names}
-    too_new = {name for name in too_new if any(value is not None for value in columns[name])}
-    if too_new := too_new | set(columns.get("kind", ())) - version.kinds:
-        raise version.refuse(", ".join(sorted(too_new)))
+    for entry in entries:
+        version.check(entry)
     columns |= {"writer": [writer] * size, "sequence": np.full(size, sequence), "index": np.arange(size, dtype="i4")}
     arrays = [
         pa.array(columns[field.name], field.type) if field.name in columns else pa.nulls(size, field.type)

@@ -28,6 +28,7 @@ _SEAL = re.compile(rf".*/{SEALS}/({_WRITER})-(\d{{10}})")
 _REVISION = re.compile(rf".*/{REVISIONS}/[0-9a-f]{{8}}-(\d{{19}})-{_WRITER}")
 _DELETION = re.compile(rf".*/{DELETES}/[0-9a-f]{{8}}-\d{{20}}-[0-9a-f]{{12}}\.parquet")
 _SKIPPED = re.compile(rf".*/{SKIPPED}/[0-9a-f]{{8}}-(\d{{10}})")
+_ATTEMPT = re.compile(r"(?:.*/)?[0-9a-f]{8}-attempt-(\d{10})\.parquet")
 _PARTITION = re.compile(r"request_bucket=\d+|request=.+")
 _TOMBSTONE = re.compile(r"([0-9a-f]{8})-deleted")
 
@@ -105,6 +106,10 @@ def parse_checkpoint(key: str) -> int | None:
     return int(match[1]) if (match := _CHECKPOINT.fullmatch(key)) else None
 
 
+def parse_attempt(key: str) -> int | None:
+    return int(match[1]) if (match := _ATTEMPT.fullmatch(key)) else None
+
+
 def parse_checkpoints_file(key: str) -> int | None:
     """The checkpoint that a compaction's file was written for."""
     return int(match[1]) if (match := _CHECKPOINTS_FILE.fullmatch(key)) else None
@@ -160,6 +165,8 @@ class RunKeys:
             return commit[0].startswith(self.uid) and key == self.commit(*commit)
         if number := parse_checkpoint(key):
             return key == self.checkpoint(number)
+        if number := parse_attempt(key):
+            return key == self.attempt(number)
         stem = key.rpartition("/")[2].removesuffix(".parquet")
         if not (stem.startswith(self.uid) and (parse_writers_file(key) or parse_checkpoints_file(key))):
             return False
@@ -181,6 +188,13 @@ class RunKeys:
 
     def checkpoint(self, number: int) -> str:
         return f"{self.area('commits')}{self.uid}-checkpoint-{number:010d}.parquet"
+
+    @property
+    def attempts_prefix(self) -> str:
+        return f"{self.uid}-attempt-"
+
+    def attempt(self, number: int) -> str:
+        return f"{self.area('commits')}{self.attempts_prefix}{number:010d}.parquet"
 
     def writers_stem(self, writer: str, sequence: int) -> str:
         return f"{writer}-{sequence:010d}"

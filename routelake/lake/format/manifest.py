@@ -1,4 +1,4 @@
-"""run.json: a run's format version, shape and options, fixed when the run is created."""
+"""run.json: a run's format version, shape and options, fixed when the run is created or upgraded."""
 
 import json
 import re
@@ -28,6 +28,7 @@ class Manifest:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     uid: str = field(default_factory=new_uid)
     format_version: int = NEWEST.number
+    share_prefixes: bool = False
 
     def __post_init__(self) -> None:
         validation.text("a run's name", self.name)
@@ -35,7 +36,7 @@ class Manifest:
             raise InputError(f"shape must be a routelake.ModelShape, not {self.shape!r}")
         if self.partitioning not in ("bucket", "request"):
             raise InputError(f"partitioning must be 'bucket' or 'request', not {self.partitioning!r}")
-        for name in ("keep_order", "ranked"):
+        for name in ("keep_order", "ranked", "share_prefixes"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.ranked and not self.keep_order:

@@ -30,6 +30,9 @@ class Tags:
     group: str | int | None = _stored(validation.label, column="group_id")
     labels: Mapping[str, Any] | None = _stored(lambda _, labels: validation.labels(labels), empty=())
     final: bool = _stored(validation.flag, True)
+    parent: str | None = _stored(validation.text)  # the request that holds this one's positions before `start`
+    episode: str | int | None = _stored(validation.label)
+    attempt: int | None = _stored(functools.partial(validation.whole_number, high=2**31 - 1))  # None: the writer's
 
     @classmethod
     def of(cls, source: "Tags", /, **changes: Any) -> Self:

@@ -59,12 +59,17 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     if table.schema.equals(schema):
         return table
     absent = {field.name for field in schema if field.metadata == _OPTIONAL}.difference(table.column_names)
-    columns = (pa.nulls(len(table), field.type) if field.name in absent else table[field.name] for field in schema)
+    columns = (_filler(field, len(table)) if field.name in absent else table[field.name] for field in schema)
     cast = [
         column if column.type == field.type else column.cast(field.type)
         for column, field in zip(columns, schema, strict=True)
     ]
     return pa.Table.from_arrays(cast, schema=schema)
+
+
+def _filler(field: pa.Field, size: int) -> pa.Array:
+    """All that was written before there were attempts belongs to the first."""
+    return pa.array(np.zeros(size, np.int32)) if field.name == "attempt" else pa.nulls(size, field.type)
 
 
 def lacks_its_end(data: bytes) -> bool:

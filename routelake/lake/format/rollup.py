@@ -33,6 +33,7 @@ class Cell:
     policy_version: int | None
     phase: str
     cached: bool
+    attempt: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Stretch:
     labels: Iterable[tuple[str, str]]
     source: str | None
     captured_at: datetime
+    attempt: int
 
 
 class Rollup:
@@ -101,7 +103,8 @@ class Rollup:
             version = None if versions[first] == UNKNOWN else int(versions[first])
             phase = "prompt" if first < stretch.prompt_rows else "response"
             cached = first < stretch.cached_rows
-            yield Cell(stretch.step, labels, stretch.source, minute, version, phase, cached), first, stop
+            cell = Cell(stretch.step, labels, stretch.source, minute, version, phase, cached, stretch.attempt)
+            yield cell, first, stop
 
     def load(self, data: bytes, location: str) -> "Rollup":
         """Add the counts of a stored rollup."""

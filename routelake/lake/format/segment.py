@@ -46,6 +46,9 @@ class SegmentInfo:
     finish_reason: str | None
     source: str | None
     captured_at: datetime
+    attempt: int | None = 0  # None only in a writer that could not reach the store when it was opened
+    parent: str | None = None
+    episode: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +119,7 @@ def build_segment(
         captured_at=datetime.now(UTC),
         **given.columns(),
     )
+    manifest.version.check(vars(info))
     own_ids = np.full(stop - start, UNKNOWN, np.int32) if ids is None else ids[start:].copy()
     return Segment(info, own_ids, _logprobs(given.logprobs, info), versions, rows)
 

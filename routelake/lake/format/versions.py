@@ -1,4 +1,4 @@
-"""All that differs between the format's versions. A run keeps the version that it was created with.
+"""All that differs between the format's versions. A run keeps its version until it is upgraded.
 
 In memory, everything has the newest version's shape: reading fills the columns that a file's version lacks with NULL,
 and writing leaves them out again. So the rest of the package reads as if there were one version.
@@ -6,6 +6,7 @@ and writing leaves them out again. So the rest of the package reads as if there 
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -43,7 +44,17 @@ class FormatVersion:
         )
 
     def refuse(self, what: str) -> InputError:
-        return InputError(f"a run of format version {self.number} cannot hold {what}: create a new run")
+        return InputError(
+            f"a run of format version {self.number} cannot hold {what}: run `routelake upgrade` on it first"
+        )
+
+    def check(self, entry: Mapping[str, Any]) -> None:
+        """Refuse an entry, or some of its columns, that only a later version can hold. Attempt 0 is like none."""
+        if self is not NEWEST:
+            used = {name for name, value in entry.items() if (value if name == "attempt" else value is not None)}
+            too_new = used.intersection(NEWEST.entry.names).difference(self.entry.names)
+            if too_new := too_new | {entry.get("kind", "segment")} - self.kinds:
+                raise self.refuse(", ".join(sorted(too_new)))
 
 
 def _records(**parts: pa.DataType) -> pa.DataType:
@@ -134,5 +145,13 @@ VERSION_1 = FormatVersion(
     ),
 )
 
-VERSIONS = {version.number: version for version in [VERSION_1]}
+VERSION_2 = VERSION_1.next(
+    options=["share_prefixes"],
+    kinds=["metric"],
+    entry={"attempt": pa.int32(), "parent": pa.string(), "episode": pa.string()},
+    head={"attempt": pa.int32()},
+    rollup={"attempt": pa.int32()},
+)
+
+VERSIONS = {version.number: version for version in [VERSION_1, VERSION_2]}
 NEWEST = VERSIONS[max(VERSIONS)]  # new runs get it

@@ -62,14 +62,14 @@ def stretch_of(rows: Rows, segment: dict[str, Any], words: packing.Words, versio
         versions,
         prompt_rows=0 if rows.response else size,
         cached_rows=segment["cached_tokens"] - rows.start,
-        **{name: segment[name] for name in ("step", "labels", "source", "captured_at")},
+        **{name: segment[name] for name in ("step", "labels", "source", "captured_at", "attempt")},
     )
 
 
 def describe(segments: pa.Table) -> list[dict[str, Any]]:
     """What `stretch_of` and a fetch need to know of each segment."""
     names = ["request_id", "start", "segment_row", "cached_tokens", "step", "labels", "source", "captured_at"]
-    return list(segments.select(names).to_pylist())
+    return list(segments.select([*names, "attempt"]).to_pylist())
 
 
 class LiveRollups:

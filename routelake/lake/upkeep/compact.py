@@ -73,7 +73,7 @@ def _attempt(
     snapshot: Snapshot, number: int, in_flux: set[str], keep_steps: int | None, dry_run: bool, run_tasks: TaskRunner
 ) -> tuple[CompactReport, Head | None]:
     state, manifest = snapshot.state, snapshot.manifest
-    live, deleted = state.everything
+    live, deleted, _ = state.everything
     expired = set() if keep_steps is None else expired_requests(snapshot, keep_steps) - in_flux
     spared = _spared(snapshot, in_flux) - expired
 
@@ -115,7 +115,9 @@ def _attempt(
     data, first_ids, last_ids = checkpoint.encode_entries(entries, manifest.version)
     snapshot.store.put(key, data)
     file = TokenFile.describe(key, data)
-    return report, Head(state.cursors, state.finished, file, first_ids, last_ids, sorted(spared), rollups)
+    return report, Head(
+        state.cursors, state.finished, file, first_ids, last_ids, sorted(spared), rollups, state.attempt
+    )
 
 
 def _spared(snapshot: Snapshot, in_flux: set[str]) -> set[str]:

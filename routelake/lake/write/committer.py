@@ -14,17 +14,21 @@ from typing import Any
 
 from routelake.errors import NotFoundError, StorageError
 from routelake.lake.catalog.manifests import is_deleted
+from routelake.lake.catalog.rewinds import current_timeline
 from routelake.lake.format import commit, keys, token_file
 from routelake.lake.format.commit import Kind
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.rollup import Rollup, Stretch
 from routelake.lake.format.segment import Segment
+from routelake.lake.format.timeline import Timeline
 from routelake.lake.format.token_file import TokenFile
 from routelake.lake.store import Store
 from routelake.lake.threads import one_core, parallel_map
 from routelake.lake.write.outdated import Outdated, SpooledSegments
 
 logger = logging.getLogger("routelake")
+
+_REVISED = {Kind.ANNOTATION, Kind.METRIC}  # of these, the value that was flushed last counts
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,15 @@ class Committer:
         self._revision_key = ""  # the last that this writer id has claimed
         self._begun: list[tuple[str, datetime]] = []  # the segments whose files may be on their way for this number
         self._outdated = Outdated(store, manifest)
+        self._timeline = Timeline()
+
+    def current_attempt(self) -> int | None:
+        """The run's, for a writer that is being opened. None if the store is out of reach."""
+        with suppress(StorageError):
+            if self._manifest.format_version > 1:
+                self._timeline = current_timeline(self._store, self._manifest, self._timeline)
+            return self._timeline.attempt
+        return None
 
     def encode(self, batch: Batch) -> _Encoded:
         """The batch's data files, made once. They do not depend on the commit's number, so this can be done ahead."""
@@ -105,7 +118,7 @@ class Committer:
         encoded, stem = self.encode(batch), self._keys.writers_stem(self._writer, self._sequence)
         jobs: list[Callable[[], Any]] = [self._check_run]
         kinds = {entry["kind"] for entry in batch.entries}
-        if Kind.ANNOTATION in kinds:
+        if kinds & _REVISED:
             jobs.append(self._claim_revision)
         shared: dict[str, Any] = {"kind": Kind.SEGMENT, "rollup_file": None}
         if encoded.rollup:
@@ -120,7 +133,7 @@ class Committer:
         parallel_map(operator.call, jobs)
         entries: list[Mapping[str, Any]] = [vars(segment.info) | places[segment] for segment in batch.segments]
         revision = {commit.REVISION: keys.parse_revision(self._revision_key)}
-        entries += [{**entry, **revision} if entry["kind"] == Kind.ANNOTATION else entry for entry in batch.entries]
+        entries += [{**entry, **revision} if entry["kind"] in _REVISED else entry for entry in batch.entries]
         data = commit.encode(self._writer, self._sequence, entries, self._manifest.version)
         return Prepared(self._writer, self._sequence, data, Kind.SEAL in kinds)
 
@@ -203,6 +216,5 @@ def _stretch(segment: Segment) -> Stretch:
     info = segment.info
     prompt_rows = (info.stop if info.prompt_tokens is None else info.prompt_tokens) - info.start
     cached_rows = info.cached_tokens - info.start
-    return Stretch(
-        segment.rows, segment.versions, prompt_rows, cached_rows, info.step, info.labels, info.source, info.captured_at
-    )
+    cell = info.step, info.labels, info.source, info.captured_at, info.attempt or 0
+    return Stretch(segment.rows, segment.versions, prompt_rows, cached_rows, *cell)

@@ -41,7 +41,7 @@ from routelake.lake.write.outdated import Entry
 logger = logging.getLogger("routelake")
 
 _PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # no fault of the file's
-_ANNOTATION = ["kind", "request_id", "annotations", "captured_at"]
+_NUMBERS = ["kind", "request_id", "step", "annotations", "captured_at", "attempt"]  # of annotations and metrics
 _STEP = ["request_id", "stop", "final", "step", "captured_at"]
 _lock_files: "weakref.WeakSet[IO[bytes]]" = weakref.WeakSet()
 
@@ -82,7 +82,8 @@ class SpooledBatch:
             raise
         entries, split = self._entries(data)
         tokens = token_file.decode(data[split:], self._shape, location)
-        batch = Batch(entries=of_kind(entries, Kind.ANNOTATION).select(_ANNOTATION).to_pylist())
+        numbers = entries.filter(among(entries, "kind", [Kind.ANNOTATION.value, Kind.METRIC.value]))
+        batch = Batch(entries=numbers.select(_NUMBERS).to_pylist())
         first = 0
         for row in of_kind(entries, Kind.SEGMENT).select([part.name for part in fields(SegmentInfo)]).to_pylist():
             missing = tuple((hole["start"], hole["stop"]) for hole in row["missing"])

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from routelake import validation
 from routelake.errors import InputError
-from routelake.lake.format.commit import Kind
+from routelake.lake.format.commit import NO_REQUEST, Kind
 from routelake.lake.format.metadata import SegmentMetadata, takes_keywords_of
 from routelake.lake.format.packing import PackedRows
 from routelake.lake.format.segment import build_segment
@@ -47,7 +47,9 @@ class Writer:
         self._pid = os.getpid()
         where = run._store, run._manifest
         folder = spool.default_folder() if spool_folder is None else Path(spool_folder)
-        self._queue = BatchQueue(run.name, Committer(*where), spool.Spool(folder, *where), limits)
+        committer = Committer(*where)
+        self._attempt = committer.current_attempt()
+        self._queue = BatchQueue(run.name, committer, spool.Spool(folder, *where), limits)
         exit_flush.watch(self._queue, handle_sigterm)
 
     @property
@@ -64,6 +66,8 @@ class Writer:
         It blocks only while the writer is full.
         """
         request_id = validation.text("request_id", request_id)
+        if metadata.get("attempt") is None:
+            metadata["attempt"] = self._attempt
         try:
             segment = build_segment(self.run._manifest, request_id, token_ids, experts, self._source, **metadata)
         except InputError as error:
@@ -77,16 +81,21 @@ class Writer:
     def annotate(self, request_id: str, /, **values: float) -> None:
         """Attach named numbers, such as a reward, to a request, before or after its routing arrives."""
         request_id = validation.text("request_id", request_id)
-        annotations = [
-            (validation.text("an annotation's name", name), validation.number(f"request {request_id!r}: {name}", value))
+        entry = {"kind": Kind.ANNOTATION, "request_id": request_id}
+        self._add_numbers(entry, "an annotation's name", f"request {request_id!r}", values)
+
+    def log(self, step: int, /, **values: float) -> None:
+        """Attach named numbers, such as the loss, to a step. SQL has them in the view `step_metrics`."""
+        entry = {"kind": Kind.METRIC, "request_id": NO_REQUEST, "step": validation.whole_number("step", step)}
+        self._add_numbers(entry, "a metric's name", f"step {step}", values)
+
+    def _add_numbers(self, entry: dict[str, Any], naming: str, owner: str, values: dict[str, float]) -> None:
+        numbers = [
+            (validation.text(naming, name), validation.number(f"{owner}: {name}", value))
             for name, value in values.items()
         ]
-        entry = {
-            "kind": Kind.ANNOTATION,
-            "request_id": request_id,
-            "annotations": annotations,
-            "captured_at": datetime.now(UTC),
-        }
+        entry = entry | {"annotations": numbers, "captured_at": datetime.now(UTC), "attempt": self._attempt}
+        self.run._manifest.version.check(entry)
         self._own_queue().add(entry, _ENTRY_BYTES, reserve=True)
 
     def flush(self, timeout: float | None = None) -> None:

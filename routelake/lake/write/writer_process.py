@@ -77,6 +77,9 @@ class WriterProcess:
     def annotate(self, request_id: str, /, **values: float) -> None:
         self._call("annotate", request_id, **values)
 
+    def log(self, step: int, /, **values: float) -> None:
+        self._call("log", step, **values)
+
     def flush(self, timeout: float | None = None) -> None:
         self._call("flush", timeout)
 
@@ -141,7 +144,7 @@ class WriterProcess:
                 f"the writer's process ({self.pid or 'not started'}) cannot be reached ({error}); "
                 "if it was killed, what it had not committed or spooled is lost"
             ) from error
-        if method in ("open", "append", "annotate"):
+        if method in ("open", "append", "annotate", "log"):
             raise InputError("the writer is closed") from None
         if failure is not None and method != "stats":
             raise failure from None

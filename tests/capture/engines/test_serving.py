@@ -42,7 +42,8 @@ def test_a_run_is_created_once_and_then_takes_only_its_own_shape(tmp_path):
 def test_tags_name_a_request_and_become_plain_values():
     tags = Tags.read({"request_id": "a", "group": 7, "labels": {"level": 3}, "step": None})
     assert (tags.key("engine"), tags.key("engine", 0), Tags().key("engine", 2)) == ("a", "a#0", "engine#2")
-    assert tags.request_fields() == {"step": None, "group": "7", "labels": {"level": "3"}, "final": True, "start": 0}
+    unset = dict.fromkeys(["step", "parent", "episode", "attempt"])
+    assert tags.request_fields() == unset | {"group": "7", "labels": {"level": "3"}, "final": True, "start": 0}
 
 
 @pytest.mark.parametrize("given", [{"request_id": ""}, {"start": -1}, {"final": "no"}, {"labels": []}, {"step": "3"}])

@@ -1,0 +1,56 @@
+"""Which entries count: those that no delete names, and that no rewind has superseded."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from routelake.lake.format import commit, parquet
+from routelake.lake.format.commit import Kind, among, of_kind
+from routelake.lake.format.timeline import Timeline
+
+
+class Entries(NamedTuple):
+    """Each entry is in one of the three."""
+
+    live: pa.Table
+    deleted: pa.Table  # of any attempt
+    superseded: pa.Table  # segments, annotations and metrics that only the views of other attempts show
+
+
+def sort_out(tables: list[pa.Table], timeline: Timeline) -> Entries:
+    """A request's entries all carry its id, its deletes too. So all entries of some requests are enough."""
+    entries = pa.concat_tables(tables).combine_chunks() if tables else commit.EMPTY
+    deleted = superseded = commit.EMPTY
+    if len(deletes := of_kind(entries, Kind.DELETE)):
+        hit = pc.is_in(_ids(entries, commit.ID_COLUMNS), _ids(deletes, commit.TARGET_COLUMNS))
+        entries, deleted = entries.filter(pc.invert(hit)), entries.filter(hit)
+    if timeline != Timeline() and (hidden := _superseded(entries, timeline)).any():
+        entries, superseded = entries.filter(~hidden), entries.filter(hidden)
+    return Entries(entries, deleted, superseded)
+
+
+def _ids(entries: pa.Table, columns: list[str]) -> pa.Array:
+    return pc.binary_join_element_wise(*(entries[name].cast(pa.string()) for name in columns), "/").combine_chunks()
+
+
+def _superseded(entries: pa.Table, timeline: Timeline) -> NDArray[np.bool_]:
+    attempts, steps = parquet.filled(entries["attempt"], 0), parquet.filled(entries["step"], -1)
+    hidden = ~timeline.holds(attempts, steps) & ~among(entries, "kind", [Kind.DELETE.value])
+    earlier = among(entries, "kind", [Kind.ANNOTATION.value]) & (attempts < timeline.attempt)
+    if not earlier.any():
+        return hidden
+
+    # An annotation has no step. It lasts while the request that its attempt knew is there, and has lost no segment.
+    is_segment = among(entries, "kind", [Kind.SEGMENT.value])
+    request_ids = entries["request_id"].combine_chunks().dictionary_encode(null_encoding="encode")
+    request = np.asarray(request_ids.indices)
+    for attempt in np.unique(attempts[earlier]).tolist():
+        known = is_segment & timeline.until(attempt).holds(attempts, steps)
+        intact = np.zeros(len(request_ids.dictionary), bool)
+        intact[request[known]] = True
+        intact[request[known & hidden]] = False
+        hidden |= earlier & (attempts == attempt) & ~intact[request]
+    return hidden
