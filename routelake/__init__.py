@@ -16,6 +16,8 @@ from routelake.errors import (
 
 if TYPE_CHECKING:
     from routelake.lake.lake import Lake
+    from routelake.lake.read.fetching import fetch
+    from routelake.lake.read.plan import Plan, split_plans
     from routelake.lake.routing import Routing
     from routelake.lake.run import Run
     from routelake.lake.shape import ModelShape
@@ -38,6 +40,7 @@ __all__ = [
     "MissingExtraError",
     "ModelShape",
     "NotFoundError",
+    "Plan",
     "RouteLakeError",
     "Routing",
     "Run",
@@ -47,6 +50,8 @@ __all__ = [
     "WriterProcess",
     "WriterStats",
     "connect",
+    "fetch",
+    "split_plans",
 ]
 
 # Every process of vLLM and SGLang imports this package for its entry points, so the rest loads on first use.
@@ -55,6 +60,7 @@ _HOMES = {
     "GcReport": "routelake.lake.upkeep.gc",
     "Lake": "routelake.lake.lake",
     "ModelShape": "routelake.lake.shape",
+    "Plan": "routelake.lake.read.plan",
     "Routing": "routelake.lake.routing",
     "Run": "routelake.lake.run",
     "VerifyReport": "routelake.lake.upkeep.verify",
@@ -62,6 +68,8 @@ _HOMES = {
     "WriterProcess": "routelake.lake.write.writer_process",
     "WriterStats": "routelake.lake.write.batch_queue",
     "connect": "routelake.query",
+    "fetch": "routelake.lake.read.fetching",
+    "split_plans": "routelake.lake.read.plan",
 }
 
 if not TYPE_CHECKING:

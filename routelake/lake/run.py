@@ -1,22 +1,23 @@
 """A run: the requests of one model shape."""
 
 import os
-import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeVar, overload
 
 from routelake import validation
-from routelake.errors import IncompleteError, InputError, NotFoundError, StorageError
+from routelake.errors import InputError, NotFoundError
 from routelake.lake.catalog import rewinds
 from routelake.lake.catalog.commit_log import Catalog
 from routelake.lake.format.commit import Kind, of_kind
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.timeline import Timeline
+from routelake.lake.read.locating import await_complete, locate
+from routelake.lake.read.plan import Plan
 from routelake.lake.read.ranged_fetch import Fetcher
 from routelake.lake.read.snapshot import Positions, Snapshot
 from routelake.lake.routing import Routing
 from routelake.lake.shape import ModelShape
-from routelake.lake.store import MissingObjectError, Store
+from routelake.lake.store import Store
 from routelake.lake.upkeep.compact import CompactReport, compact
 from routelake.lake.upkeep.delete import delete_requests
 from routelake.lake.upkeep.task_runner import TaskRunner, locally
@@ -27,8 +28,6 @@ from routelake.lake.write.writer import Writer
 from routelake.validation import whole_number
 
 Result = TypeVar("Result")
-
-_FIRST_POLL, _MAX_POLL = 0.01, 0.2  # seconds
 
 
 class Run:
@@ -133,8 +132,24 @@ class Run:
         """Like `get`, in the order asked, from one snapshot. `positions` may be a list with a slice for each."""
         ids = validation.texts("request_ids", request_ids)
         timeout = validation.seconds("timeout", timeout)
-        snapshot = self._await_complete(ids, timeout) if timeout else self._snapshot()
+        snapshot = await_complete(self._snapshot, ids, timeout) if timeout else self._snapshot()
         return snapshot.get_many(ids, layers, positions)
+
+    @overload
+    def locate(
+        self, request_ids: Iterable[str], timeout: float = 0, *, missing_ok: Literal[False] = False
+    ) -> list[Plan]: ...
+    @overload
+    def locate(self, request_ids: Iterable[str], timeout: float = 0, *, missing_ok: bool) -> list[Plan | None]: ...
+    def locate(
+        self, request_ids: Iterable[str], timeout: float = 0, *, missing_ok: bool = False
+    ) -> Sequence[Plan | None]:
+        """A plan for each request, with which `routelake.fetch` reads it in any process. It waits as `get_many` does.
+
+        With `missing_ok`, a request that is absent gives None, and one that is late a plan that is not `complete`.
+        """
+        ids, timeout = validation.texts("request_ids", request_ids), validation.seconds("timeout", timeout)
+        return locate(self._snapshot, ids, timeout, validation.flag("missing_ok", missing_ok))
 
     def segments(self, request_id: str) -> list[Routing]:
         """A request's segments one by one, unmerged, each from its own `start`. It works on a conflict too."""
@@ -204,30 +219,3 @@ class Run:
 
     def _read(self, read: Callable[[Snapshot], Result]) -> Result:
         return self._snapshot().surviving_gc(read)
-
-    def _await_complete(self, request_ids: list[str], timeout: float) -> Snapshot:
-        """It waits through an outage of the store too."""
-        deadline, pause = time.monotonic() + timeout, _FIRST_POLL
-        state = None
-        while True:
-            try:
-                snapshot = self._snapshot()
-                if snapshot.state is not state:
-                    _, found = snapshot.surviving_gc(lambda newest: newest.lookup(request_ids))
-                    complete = dict(zip(found["request_id"].to_pylist(), found["complete"].to_pylist(), strict=True))
-                    waiting = [request_id for request_id in request_ids if not complete.get(request_id)]
-                    state = snapshot.state
-                if not waiting:
-                    return snapshot
-            except StorageError as error:
-                if isinstance(error, MissingObjectError) or time.monotonic() >= deadline:
-                    raise
-            else:
-                if time.monotonic() >= deadline:
-                    snapshot.require(waiting, complete)
-                    raise IncompleteError(
-                        f"request {waiting[0]!r} of run {self.name!r} is not complete after {timeout:g} s: "
-                        "its final segment or an earlier one has not arrived; timeout=0 reads what is there"
-                    )
-            time.sleep(max(min(pause, deadline - time.monotonic()), 0))
-            pause = min(1.5 * pause, _MAX_POLL)
