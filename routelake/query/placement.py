@@ -1,53 +1,153 @@
-"""Expert load as the planners of expert placement take it."""
+"""A placement of experts that is fitted to part of a run's load, and judged on the rest."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from importlib.resources import files
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
-from routelake.errors import NotFoundError
+from routelake.errors import InputError
 from routelake.lake.internal import Snapshot
-from routelake.query import results
-from routelake.query.connection import connect_snapshots
+from routelake.lake.shape import ModelShape
+from routelake.query import placement_fit
+from routelake.query.computed_load import Load, LoadFilter, load_by_requests, load_over_time
+from routelake.query.placement_fit import Floats, Ints
+from routelake.validation import whole_number
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+MAX_SLOTS = 4096  # the fit compares every pair
+_HELD_OUT_SHARE = 0.25
+_EVERYTHING = LoadFilter()
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """The three kinds of balancedness are by MoE layer [L], as the mean over the held-out parts."""
+
+    shape: ModelShape
+    ranks: int
+    experts: Ints  # in each slot [L, slots]; rank r holds the r-th of equal runs of slots
+    fitted_to: str  # in words, such as "steps 0-74"
+    judged_on: str
+    before: Floats  # each rank holds a run of neighbouring experts, which is the engines' default
+    round_robin: Floats
+    after: Floats
+
+    @property
+    def slots(self) -> int:
+        return int(self.experts.shape[1])
+
+    def physical_to_logical_map(self) -> Ints:
+        """[all layers, slots]. SGLang wants every expert in a dense layer's row too."""
+        rows = np.tile(np.arange(self.slots) % self.shape.num_experts, (self.shape.num_layers, 1))
+        rows[list(self.shape.moe_layers)] = self.experts
+        return rows
 
 
 @dataclass(frozen=True)
-class LoadFilter:
-    steps: Sequence[tuple[int, int]] = ()  # ranges that include both ends
-    request_ids: Sequence[str] = ()
-    prefix: str | None = None
-    phase: str | None = None
-    labels: Mapping[str, str] = field(default_factory=dict)
-    source: str | None = None
-    policy_version: int | None = None
-    since: str | None = None
-    until: str | None = None
+class _Part:
+    loads: list[Load]
+    name: str
 
 
-def computed_load(snapshot: Snapshot, wanted: LoadFilter) -> NDArray[np.int64]:
-    """Tokens by MoE layer and expert [L, E], without prefix-cache hits, which cost the engine no expert work."""
-    run, shape = snapshot.manifest.name, snapshot.manifest.shape
-    values = vars(wanted) | {
-        "run": run,
-        "first_step": min((first for first, _ in wanted.steps), default=None),
-        "last_step": max((last for _, last in wanted.steps), default=None),
-        "steps": [list(bounds) for bounds in wanted.steps] or None,
-        "labels": [list(pair) for pair in wanted.labels.items()] or None,
-        "request_ids": list(wanted.request_ids) or None,
-    }
-    if wanted.request_ids:
-        snapshot.require(wanted.request_ids, snapshot.lookup(wanted.request_ids)[1]["request_id"].to_pylist())
-    queries = files(__package__).joinpath("sql", "placement.sql").read_text("utf-8")
-    load = np.zeros((shape.num_layers, shape.num_experts), np.int64)
-    with results.our_errors(), connect_snapshots([snapshot]) as connection:
-        from_rollups, from_tokens = connection.extract_statements(queries)
-        query = from_tokens if wanted.request_ids or wanted.prefix else from_rollups
-        for layer, expert, tokens in connection.execute(
-            query, {name: values[name] for name in query.named_parameters}
-        ).fetchall():
-            load[layer, expert] = tokens
-    if not load.any():
-        raise NotFoundError(f"run {run!r} has no expert load that matches, prefix-cache hits aside")
-    return load[list(shape.moe_layers)]
+def plan_placement(
+    connection: "DuckDBPyConnection",
+    snapshot: Snapshot,
+    ranks: int,
+    slots: int | None = None,
+    wanted: LoadFilter = _EVERYTHING,
+    test_steps: Sequence[tuple[int, int]] = (),
+) -> Placement:
+    """`connection` shows `snapshot`. The fit is to `wanted.steps`, less the steps that it is judged on.
+
+    Those are `test_steps`, or else the later steps, or else the earlier ones. If that leaves none, they are the newest
+    quarter. A run without steps is split by time, and one with a single step or minute by request.
+    """
+    shape = snapshot.manifest.shape
+    slots = _check_slots(shape, ranks, slots)
+    fitted, judged = _split(connection, snapshot, wanted, test_steps)
+    experts, held_out = placement_fit.fit(np.stack(fitted.loads), ranks, slots), np.stack(judged.loads)
+
+    def judge(held: Ints, rank_of_slot: Ints) -> Floats:
+        return np.asarray(placement_fit.balancedness(held_out, held, rank_of_slot).mean(axis=0))
+
+    in_order = np.tile(np.arange(shape.num_experts), (shape.num_moe_layers, 1))
+    in_turn = in_order[0] % ranks
+    return Placement(
+        shape,
+        ranks,
+        experts,
+        fitted.name,
+        judged.name,
+        before=judge(in_order, np.sort(in_turn)),
+        round_robin=judge(in_order, in_turn),
+        after=judge(experts, np.arange(slots) // (slots // ranks)),
+    )
+
+
+def _check_slots(shape: ModelShape, ranks: int, slots: int | None) -> int:
+    ranks = whole_number("ranks", ranks, 1, shape.num_experts)
+    fewest = -(-shape.num_experts // ranks) * ranks
+    slots = whole_number("slots", fewest if slots is None else slots)
+    most = min(ranks * shape.num_experts, MAX_SLOTS)
+    if slots % ranks or not fewest <= slots <= most:
+        raise InputError(
+            f"slots counts a layer's slots on all ranks together. For {shape.num_experts} experts on {ranks} ranks it "
+            f"must be a multiple of {ranks} from {fewest} to {most}, not {slots}"
+        )
+    return slots
+
+
+def _split(
+    connection: "DuckDBPyConnection", snapshot: Snapshot, wanted: LoadFilter, test_steps: Sequence[tuple[int, int]]
+) -> tuple[_Part, _Part]:
+    loads = load_over_time(connection, snapshot, replace(wanted, steps=()))
+    periods = [period for period in loads if period >= 0] or list(loads)
+    fitted = _within(periods, wanted.steps, "to fit to") if wanted.steps else periods
+    if test_steps:
+        judged = _within(periods, test_steps, "to judge on")
+    else:
+        others = sorted(set(periods) - set(fitted))
+        judged = [period for period in others if period > fitted[-1]] or others or _newest(fitted)
+    fitted = sorted(set(fitted) - set(judged))
+    if fitted:
+        return _part(loads, fitted, periods, "earlier"), _part(loads, judged, periods, "later")
+    if test_steps:
+        raise InputError("the steps to judge on leave none to fit to")
+    lots = load_by_requests(connection, snapshot, wanted)
+    if len(lots) < 2:
+        raise InputError(
+            f"run {snapshot.manifest.name!r} has the load of one prompt alone, "
+            "so nothing is left to judge a placement on"
+        )
+    held_out = _newest(list(lots))
+    return (
+        _Part([load for lot, load in lots.items() if lot not in held_out], "most of the requests"),
+        _Part([np.sum([lots[lot] for lot in held_out], axis=0)], "the other requests"),
+    )
+
+
+def _within(periods: list[int], ranges: Sequence[tuple[int, int]], purpose: str) -> list[int]:
+    chosen = [period for period in periods if any(first <= period <= last for first, last in ranges)]
+    if not chosen:
+        has = f"has load in steps {periods[0]} to {periods[-1]}" if periods[0] >= 0 else "has no steps"
+        raise InputError(f"none of the steps {purpose} has load that matches: the run {has}")
+    return chosen
+
+
+def _newest(periods: list[int]) -> list[int]:
+    return periods[-max(round(len(periods) * _HELD_OUT_SHARE), 1) :]
+
+
+def _part(loads: dict[int, Load], chosen: list[int], periods: list[int], when: str) -> _Part:
+    if chosen[0] < 0:
+        name = f"the {when} load"
+    elif len(chosen) == 1:
+        name = f"step {chosen[0]}"
+    elif periods.index(chosen[-1]) - periods.index(chosen[0]) == len(chosen) - 1:
+        name = f"steps {chosen[0]}-{chosen[-1]}"
+    else:
+        name = f"{len(chosen):,} steps from {chosen[0]} to {chosen[-1]}"
+    return _Part([loads[period] for period in chosen], name)

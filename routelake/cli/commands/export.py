@@ -16,7 +16,7 @@ from routelake.export.expert_load import export_load
 from routelake.export.requests import Layout, Selection, select, write_fastdeploy, write_npz
 from routelake.ingest.files.listing import check_local
 from routelake.lake.lake import Lake
-from routelake.query.placement import LoadFilter
+from routelake.query.computed_load import LoadFilter
 
 
 class Format(StrEnum):

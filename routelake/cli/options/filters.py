@@ -10,13 +10,13 @@ from routelake.errors import InputError
 StepRange = Annotated[str | None, typer.Option("--steps", help="Only these steps, as in 3 or 10-19 or 100-.")]
 
 
-def step_ranges(steps: str | None) -> list[tuple[int, int]]:
+def step_ranges(steps: str | None, flag: str = "--steps") -> list[tuple[int, int]]:
     """Ranges that include both ends."""
     ranges = []
     for part in [] if steps is None else steps.split(","):
         found = re.fullmatch(r"\s*([0-9]{1,18})\s*(-\s*([0-9]{1,18})?)?\s*", part)
         if not found:
-            raise InputError(f"--steps takes steps and ranges, as in 3 or 0-9,20 or 100-, not {steps!r}")
+            raise InputError(f"{flag} takes steps and ranges, as in 3 or 0-9,20 or 100-, not {steps!r}")
         first = int(found[1])
         ranges.append((first, int(found[3] or 2**63 - 1) if found[2] else first))
     return ranges
