@@ -9,6 +9,7 @@ with needs_extra("torch"):
     from routelake.train.data.follower import Follower
     from routelake.train.integrations.layouts import to_nemo_rl, to_skyrl, to_slime, to_verl
     from routelake.train.integrations.megatron import replay_megatron, to_megatron
+    from routelake.train.replaying.measure import Measurement, measure
     from routelake.train.replaying.replay import Replay, replay
     from routelake.train.replaying.report import ReplayReport
 
@@ -16,10 +17,12 @@ __all__ = [
     "Batch",
     "Collator",
     "Follower",
+    "Measurement",
     "Replay",
     "ReplayReport",
     "RoutingDataset",
     "collate",
+    "measure",
     "replay",
     "replay_megatron",
     "to_megatron",

@@ -12,7 +12,8 @@ from routelake.errors import InputError
 from routelake.lake.routing import Routing, filler
 from routelake.lake.shape import ModelShape
 from routelake.train.data.batch import NO_TARGET, Batch
-from routelake.validation import whole_number
+from routelake.train.data.resizing import resized
+from routelake.validation import array, whole_number
 
 Layout = Literal["right", "left", "packed"]
 
@@ -108,7 +109,7 @@ class Collator:
         for cut, (source, first) in zip(plan.cuts, sources, strict=True):
             _copy(cut, source, first, plan.lengths[cut.request], columns)
             last = source.num_tokens - 1 - source.start
-            missing = np.flatnonzero(~source.valid[first : min(first + cut.stop - cut.start, last)])
+            missing = np.flatnonzero(~source.valid[first : max(min(first + cut.stop - cut.start, last), 0)])
             if len(missing):
                 gaps.setdefault(source.request_id, source.start + first + int(missing[0]))
         _pad_experts(columns["experts"], np.flatnonzero(columns["padding_mask"]), layers, shape)
@@ -144,19 +145,49 @@ def collate(
     pad_to_multiple_of: int = 1,
     pad_token_id: int = 0,
     context_parallel: tuple[int, int] = (0, 1),
+    like: Any = None,
 ) -> Batch:
     """Requests as one batch: padded on the "right" or the "left", or "packed" into one row.
 
     `max_length` keeps each request's first tokens. `context_parallel` is (rank, size), and keeps that rank's zigzag
-    slice of every sequence.
+    slice of every sequence. In place of all those, `like` is a trainer's own attention mask [B, S]: each request's
+    tokens go, in order, where its row is set, and the batch is on the mask's device.
     """
-    return Collator(
+    collator = Collator(
         layout=layout,
         max_length=max_length,
         pad_to_multiple_of=pad_to_multiple_of,
         pad_token_id=pad_token_id,
         context_parallel=context_parallel,
-    )(routings)
+    )
+    if like is None:
+        return collator(routings)
+    if collator != Collator(pad_token_id=pad_token_id):
+        raise InputError("like gives the whole layout, so it goes with no other option than pad_token_id")
+    routings = check_routings(routings)
+    plan = _plan_like(like, len(routings))
+    routings = [resized(routing, length) for routing, length in zip(routings, plan.lengths, strict=True)]
+    sources = [(routings[cut.request], cut.start) for cut in plan.cuts]
+    batch = collator._fill(plan, routings, sources, routings[0].shape, routings[0].layers)
+    return batch.to(like.device) if isinstance(like, torch.Tensor) else batch
+
+
+def _plan_like(like: Any, num_requests: int) -> Plan:
+    mask = array("like", like, "biuf")
+    if mask.ndim != 2 or len(mask) != num_requests or not mask.size:
+        raise InputError(f"like must have a row for each of {num_requests} requests, not the shape {list(mask.shape)}")
+    if ((mask != 0) & (mask != 1)).any():
+        raise InputError("like must be an attention mask: 1 on tokens and 0 on padding")
+    width, lengths, cuts, chunks = mask.shape[1], [], [], []
+    for request, row in enumerate(mask != 0):
+        length = column = 0
+        for start, stop in np.flatnonzero(np.diff(row, prepend=False, append=False)).reshape(-1, 2).tolist():
+            cuts.append(Cut(request, length, length + stop - start, request * width + start))
+            chunks.append(range(length - (start - column), length + stop - start))
+            length, column = length + stop - start, stop
+        chunks.append(range(length, length + width - column))
+        lengths.append(length)
+    return Plan(tuple(lengths), (width,) * num_requests, tuple(cuts), tuple(chunks))
 
 
 def zigzag(width: int, rank: int, size: int) -> list[range]:

@@ -127,3 +127,34 @@ def test_a_collator_and_its_batch_survive_a_pickle():
 def test_bad_input_is_named(requests, options, message):
     with pytest.raises(InputError, match=message):
         collate(requests, **options)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(st.lists(st.lists(st.booleans(), min_size=14, max_size=14), min_size=4, max_size=4))
+def test_like_a_mask_each_token_lands_where_the_trainer_has_it(mask):
+    batch = collate(REQUESTS, like=torch.tensor(mask).long(), pad_token_id=1)
+    assert batch.attention_mask.bool().tolist() == mask
+    assert batch.gaps == ({"r2": 4} if sum(mask[2]) > 4 else {})
+    assert not batch.valid[batch.padding_mask].any() and (batch.input_ids[batch.padding_mask] == 1).all()
+    for row, length in enumerate(LENGTHS):
+        token_ids, experts, _ = content(f"r{row}", length)
+        for position, column in enumerate(np.flatnonzero(mask[row])):
+            recorded = position < length - 1 and (row, position) not in [(2, 4), (2, 5)]
+            assert batch.position_ids[row, column] == position
+            assert batch.input_ids[row, column] == (token_ids[position] if position < length else -1)
+            assert batch.valid[row, column] == recorded
+            assert not recorded or batch.experts[row, column].tolist() == experts[position].tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"like": torch.ones(3, 5)}, "a row for each of 4 requests"),
+        ({"like": torch.ones(4, 1, 5, 5)}, "a row for each of 4 requests"),
+        ({"like": torch.full((4, 5), 7)}, "1 on tokens and 0 on padding"),
+        ({"like": torch.ones(4, 5), "layout": "packed"}, "no other option"),
+    ],
+)
+def test_like_refuses_what_is_no_mask_of_these_requests(options, cause):
+    with pytest.raises(InputError, match=cause):
+        collate(REQUESTS, **options)

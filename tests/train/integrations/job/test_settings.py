@@ -1,0 +1,43 @@
+import pickle
+from pathlib import Path
+
+import pytest
+
+from routelake import InputError
+from routelake.capture.engines.serving.options import Options
+from routelake.train.integrations.job.settings import Settings
+
+
+def test_a_lake_alone_replays_and_stops_at_missing_routing():
+    settings = pickle.loads(pickle.dumps(Settings.read(Path("lake"), default_run="job")))
+    assert (settings.lake, settings.run, settings.replays, settings.missing) == ("lake", "job", True, "stop")
+
+
+def test_measuring_stops_nothing_unless_told_to():
+    assert Settings.read({"lake": "l", "run": "r", "mode": "measure"}).missing == "native"
+    assert Settings.read({"lake": "l", "run": "r", "mode": "measure", "missing": "stop"}).missing == "stop"
+
+
+def test_the_plugins_take_the_engine_option():
+    given = {"lake": "l", "run": "r", "rollup_labels": ["domain"], "engine": {"batch_age": 1}}
+    options = Options.read(Settings.read(given).engine_option())
+    assert options == Options(lake="l", run="r", rollup_labels=("domain",), only_tagged=True, batch_age=1)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"lake": None}, "name no lake"),
+        ({"run": None}, "name no run"),
+        ({"mode": "on"}, "mode must be 'replay' or 'measure'"),
+        ({"missing": "filler"}, "missing must be 'stop' or 'native'"),
+        ({"timeout": -1}, "timeout"),
+        ({"keep_step": 3}, "no setting 'keep_step'"),
+        ({"keep_steps": 0}, "keep_steps must be at least 1"),
+        ({"keep_steps": 3, "upkeep": False}, "needs upkeep"),
+        ({"engine": {"run": "other"}}, "'run' of its own"),
+    ],
+)
+def test_a_bad_setting_is_named(given, cause):
+    with pytest.raises(InputError, match=cause):
+        Settings.read({"lake": "l", "run": "r"} | given)
