@@ -27,7 +27,9 @@ def plans_of(snapshot: Snapshot, request_ids: Iterable[str]) -> dict[str, Plan]:
 
     def read(newest: Snapshot) -> dict[str, Plan]:
         manifest = newest.manifest
-        origin = Origin(Origin.public(newest.store.url), manifest.name, manifest.uid, 0, manifest.shape)
+        origin = Origin(
+            Origin.public(newest.store.url), manifest.name, manifest.uid, newest.state.attempt, manifest.shape
+        )
         return {request_id: Plan(origin, request) for request_id, request in newest.maps(wanted).items()}
 
     return snapshot.surviving_gc(read)

@@ -21,7 +21,7 @@ def relocated(fetcher: Fetcher, origin: Origin, located: Mapping[int, RequestMap
         raise NotFoundError(f"there is no run {origin.run!r} in {store.url}: it was deleted, or this is another lake")
     if manifest.uid != origin.uid:
         return {}
-    snapshot = Snapshot(store, manifest, fetcher, Catalog(store, manifest).refresh())
+    snapshot = Snapshot(store, manifest, fetcher, Catalog(store, manifest).refresh().as_of(origin.attempt))
     now = snapshot.surviving_gc(lambda newest: newest.maps({request.request_id for request in located.values()}))
     pairs = ((key, old, now.get(old.request_id)) for key, old in located.items())
     return {key: _moved(old, new) for key, old, new in pairs if new and _is_the_same(old, new)}
