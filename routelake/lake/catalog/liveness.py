@@ -38,7 +38,7 @@ def _ids(entries: pa.Table, columns: list[str]) -> pa.Array:
 
 def _superseded(entries: pa.Table, timeline: Timeline) -> NDArray[np.bool_]:
     attempts, steps = parquet.filled(entries["attempt"], 0), parquet.filled(entries["step"], -1)
-    hidden = ~timeline.holds(attempts, steps) & ~among(entries, "kind", [Kind.DELETE.value])
+    hidden = ~timeline.holds(attempts, steps) & ~among(entries, "kind", [Kind.DELETE.value, Kind.INHERIT.value])
     earlier = among(entries, "kind", [Kind.ANNOTATION.value]) & (attempts < timeline.attempt)
     if not earlier.any():
         return hidden

@@ -21,6 +21,13 @@ def named_requests(commits: Iterable[Commit]) -> set[str]:
     return named - {NO_REQUEST}
 
 
+def _cursor_after(item: Commit) -> Cursor:
+    sealed = bool(item.kinds & {Kind.SEAL, Kind.FENCE})
+    holds = Kind.HOLD in item.kinds and not sealed
+    held_from = of_kind(item.entries, Kind.HOLD)["target_sequence"][0].as_py() if holds else None
+    return Cursor(item.sequence + 1, sealed, Kind.FENCE in item.kinds, held_from)
+
+
 class _Index:
     """Request id to (commit number, row). It only grows, so a run's successive states share one."""
 
@@ -80,8 +87,7 @@ class CatalogState:
         state = self._copy()
         state.commits = (*self.commits, *new)
         state.cursors = dict(self.cursors) | {
-            item.writer: Cursor(item.sequence + 1, bool(item.kinds & {Kind.SEAL, Kind.FENCE}), Kind.FENCE in item.kinds)
-            for item in new
+            writer: _cursor_after(item) for writer, item in {item.writer: item for item in new}.items()
         }
         for item in new:
             if Kind.FINISH in item.kinds:

@@ -5,6 +5,7 @@ The head says which row groups hold which requests, so opening a run and finding
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
+from datetime import datetime
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -23,6 +24,11 @@ class Cursor(NamedTuple):
     next_sequence: int = 0
     sealed: bool = False
     fenced: bool = False  # gc sealed it, with a commit that stays for ever
+    held_from: int | None = None  # its next commit may refer to the token files of its commits from this one on
+
+    def holds(self, sequence: int) -> bool:
+        """Whether that commit's token files must stay as they are."""
+        return self.held_from is not None and sequence >= self.held_from
 
 
 class RollupFile(NamedTuple):
@@ -42,11 +48,13 @@ class Head:
     unsettled: list[str]  # the requests whose overlaps are not resolved
     rollups: list[RollupFile]
     attempt: int = 0  # the run's at the time, which is the one that `finished` speaks of
+    newest_expired: datetime | None = None  # the highest `captured_at` of the segments that retention ever dropped
 
     def encode(self, version: FormatVersion) -> bytes:
         row = vars(self) | {
             "writers": list(self.cursors),
-            "cursors": list(self.cursors.values()),
+            "cursors": [cursor._asdict() for cursor in self.cursors.values()],
+            "held_from": [cursor.held_from for cursor in self.cursors.values()],
             "entries": asdict(self.entries),
         }
         table = pa.Table.from_pylist([row], version.head)
@@ -56,7 +64,8 @@ class Head:
     def decode(cls, data: bytes, location: str) -> "Head":
         with parquet.damage_named(location):
             [row] = parquet.decode(data, NEWEST.head, location).to_pylist()
-        cursors = {writer: Cursor(**cursor) for writer, cursor in zip(row["writers"], row["cursors"], strict=True)}
+        progress = zip(row["writers"], row["cursors"], row["held_from"] or [None] * len(row["writers"]), strict=True)
+        cursors = {writer: Cursor(**cursor, held_from=held_from) for writer, cursor, held_from in progress}
         rollups = [RollupFile(**rollup) for rollup in row["rollups"]]
         row |= {"cursors": cursors, "entries": TokenFile(**row["entries"]), "rollups": rollups}
         return cls(**{part.name: row[part.name] for part in fields(cls)})

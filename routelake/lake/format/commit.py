@@ -20,6 +20,8 @@ class Kind(StrEnum):
     ANNOTATION = "annotation"
     METRIC = "metric"  # named numbers of a step, in the column `annotations`
     DELETE = "delete"  # hides the segment, annotation or metric that it targets
+    INHERIT = "inherit"  # a child keeps the segment of its parent that this targets, deleted or not
+    HOLD = "hold"  # this writer may still refer to the token files of its commits from `target_sequence` on
     FINISH = "finish"  # the run is finished
     SEAL = "seal"  # this writer commits nothing more
     FENCE = "fence"  # the same, said by gc; a writer that finds this in its way goes on under a new id

@@ -147,9 +147,17 @@ VERSION_1 = FormatVersion(
 
 VERSION_2 = VERSION_1.next(
     options=["share_prefixes"],
-    kinds=["metric"],
-    entry={"attempt": pa.int32(), "parent": pa.string(), "episode": pa.string()},
-    head={"attempt": pa.int32()},
+    kinds=["metric", "hold", "inherit"],
+    entry={
+        "attempt": pa.int32(),
+        "parent": pa.string(),
+        "episode": pa.string(),
+        # a part: the beginning of a segment, in rows that another entry brought
+        "whole_stop": pa.int32(),
+        "inherited": pa.int32(),
+        "hides_logprobs": pa.bool_(),
+    },
+    head={"attempt": pa.int32(), "held_from": list_of(pa.int64()), "newest_expired": TIME},
     rollup={"attempt": pa.int32()},
 )
 
