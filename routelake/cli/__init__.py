@@ -22,6 +22,7 @@ COMMANDS = [
     "ingest",
     "proxy",
     "export",
+    "placement",
     "coactivation",
     "compare",
     "check",
