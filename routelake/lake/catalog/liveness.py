@@ -11,6 +11,8 @@ from routelake.lake.format import commit, parquet
 from routelake.lake.format.commit import Kind, among, of_kind
 from routelake.lake.format.timeline import Timeline
 
+_REWOUND = [Kind.SEGMENT.value, Kind.ANNOTATION.value, Kind.METRIC.value]
+
 
 class Entries(NamedTuple):
     """Each entry is in one of the three."""
@@ -38,7 +40,7 @@ def _ids(entries: pa.Table, columns: list[str]) -> pa.Array:
 
 def _superseded(entries: pa.Table, timeline: Timeline) -> NDArray[np.bool_]:
     attempts, steps = parquet.filled(entries["attempt"], 0), parquet.filled(entries["step"], -1)
-    hidden = ~timeline.holds(attempts, steps) & ~among(entries, "kind", [Kind.DELETE.value, Kind.INHERIT.value])
+    hidden = ~timeline.holds(attempts, steps) & among(entries, "kind", _REWOUND)
     earlier = among(entries, "kind", [Kind.ANNOTATION.value]) & (attempts < timeline.attempt)
     if not earlier.any():
         return hidden

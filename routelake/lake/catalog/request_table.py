@@ -8,7 +8,7 @@ from routelake.lake.catalog.merge import Ints, Merged, column
 from routelake.lake.format import keys
 from routelake.lake.format.commit import ID_COLUMNS, REVISION, with_column
 
-_FROM_LAST = ["request_id", "step", "policy_version", "stop", "finish_reason", "captured_at"]
+_FROM_LAST = ["request_id", "step", "policy_version", "stop", "finish_reason", "captured_at", "attempt"]
 
 
 def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
@@ -22,9 +22,13 @@ def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
     ends = merged.first_segment[1:] - 1
     last = segments.select(_FROM_LAST).take(history[ends])
 
-    has_group = np.asarray(segments["group_id"].combine_chunks().is_valid(), bool)[history]
-    newest_group = np.maximum.accumulate(np.where(has_group, np.arange(len(segments)), -1))[ends]
-    group_rows = pa.array(history[newest_group], mask=newest_group < merged.first_segment[:-1])
+    def latest(name: str) -> pa.ChunkedArray:
+        """Each request's value from the latest segment that has one."""
+        if segments[name].null_count == len(segments):
+            return segments[name].slice(0, num_requests)
+        is_given = np.asarray(segments[name].combine_chunks().is_valid(), bool)[history]
+        newest = np.maximum.accumulate(np.where(is_given, np.arange(len(segments)), -1))[ends]
+        return segments[name].take(pa.array(history[newest], mask=newest < merged.first_segment[:-1]))
 
     annotations = _in_order(annotations.select([*ID_COLUMNS, REVISION, "request_id", "annotations"]))
     annotated = pc.index_in(annotations["request_id"], last["request_id"].combine_chunks())
@@ -37,7 +41,7 @@ def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
             "request_id": last["request_id"],
             "step": last["step"],
             "policy_version": last["policy_version"],
-            "group_id": segments["group_id"].take(group_rows),
+            "group_id": latest("group_id"),
             "labels": _merge_maps(segments["labels"].take(history), merged.request, num_requests),
             "annotations": _merge_maps(
                 annotations["annotations"].filter(known),
@@ -50,6 +54,9 @@ def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
             "finish_reason": last["finish_reason"],
             "complete": final[history[ends]] & merged.contiguous,
             "captured_at": last["captured_at"],
+            "attempt": last["attempt"],
+            "parent": latest("parent"),
+            "episode": latest("episode"),
         }
     )
 

@@ -112,8 +112,12 @@ class CatalogState:
         return self.all_entries_of(request_ids).live
 
     def all_entries_of(self, request_ids: Collection[str]) -> Entries:
+        return sort_out(self.unsorted_entries_of(request_ids), self.timeline)
+
+    def unsorted_entries_of(self, request_ids: Collection[str]) -> list[pa.Table]:
+        """Those of all attempts, deleted ones too, as `sort_out` takes them."""
         wanted = set(request_ids)
-        return sort_out(self._checkpointed(wanted) + self._index().find(self.commits, wanted), self.timeline)
+        return self._checkpointed(wanted) + self._index().find(self.commits, wanted)
 
     @cached_property
     def metrics(self) -> pa.Table:
