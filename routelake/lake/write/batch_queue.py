@@ -17,7 +17,8 @@ from typing import Any
 from routelake.errors import FormatError, InputError, NotFoundError, RouteLakeError, StorageError
 from routelake.lake.format.commit import Kind
 from routelake.lake.format.segment import Segment
-from routelake.lake.write.committer import Batch, Committer
+from routelake.lake.write.batch_encoding import Batch
+from routelake.lake.write.committer import Committer
 from routelake.lake.write.limits import Limits
 from routelake.lake.write.outdated import Entry, SpooledSegments
 from routelake.lake.write.queue_states import Attempts, QueuedBatch, Stage, State

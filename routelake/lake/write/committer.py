@@ -2,11 +2,9 @@
 
 import logging
 import operator
-import threading
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from itertools import compress
@@ -15,43 +13,20 @@ from typing import Any
 from routelake.errors import NotFoundError, StorageError
 from routelake.lake.catalog.manifests import is_deleted
 from routelake.lake.catalog.rewinds import current_timeline
-from routelake.lake.format import commit, keys, token_file
+from routelake.lake.format import commit, keys
 from routelake.lake.format.commit import Kind
 from routelake.lake.format.manifest import Manifest
-from routelake.lake.format.rollup import Rollup, Stretch
 from routelake.lake.format.segment import Segment
 from routelake.lake.format.timeline import Timeline
 from routelake.lake.format.token_file import TokenFile
 from routelake.lake.store import Store
-from routelake.lake.threads import one_core, parallel_map
+from routelake.lake.threads import parallel_map
+from routelake.lake.write.batch_encoding import Batch, Encoded, encode_files
 from routelake.lake.write.outdated import Outdated, SpooledSegments
 
 logger = logging.getLogger("routelake")
 
 _REVISED = {Kind.ANNOTATION, Kind.METRIC}  # of these, the value that was flushed last counts
-
-
-@dataclass(frozen=True)
-class _TokenData:
-    partition: str
-    data: memoryview
-    first_rows: dict[Segment, int]
-
-
-@dataclass(frozen=True)
-class _Encoded:
-    rollup: bytes | None
-    token_files: list[_TokenData]
-
-
-@dataclass
-class Batch:
-    """What goes into one commit."""
-
-    segments: list[Segment] = field(default_factory=list)
-    entries: list[Mapping[str, Any]] = field(default_factory=list)  # of the other kinds
-    encoded: _Encoded | None = None
-    encoding: threading.Lock = field(default_factory=threading.Lock)
 
 
 @dataclass(frozen=True)
@@ -86,17 +61,11 @@ class Committer:
             return self._timeline.attempt
         return None
 
-    def encode(self, batch: Batch) -> _Encoded:
+    def encode(self, batch: Batch) -> Encoded:
         """The batch's data files, made once. They do not depend on the commit's number, so this can be done ahead."""
         with batch.encoding:
             if batch.encoded is None:
-                partitions: dict[str, list[Segment]] = defaultdict(list)
-                for segment in batch.segments:
-                    partitions[self._partition(segment.info.request_id)].append(segment)
-                jobs: list[Callable[[], Any]] = [partial(self._encode_rollup, batch.segments)]
-                jobs += [partial(self._encode_tokens, *partition) for partition in partitions.items()]
-                rollup, *token_files = parallel_map(operator.call, jobs)
-                batch.encoded = _Encoded(rollup, token_files)
+                batch.encoded = encode_files(self._manifest, batch.segments, batch.segments)
             return batch.encoded
 
     def prepare(self, batch: Batch, spooled: SpooledSegments | None = None, adopted: bool = False) -> Prepared:
@@ -193,28 +162,3 @@ class Committer:
     def _check_run(self) -> None:
         if is_deleted(self._store, self._manifest):
             raise NotFoundError(f"run {self._manifest.name!r} is no longer in {self._store.url}")
-
-    def _partition(self, request_id: str) -> str:
-        if self._manifest.partitioning == "request":
-            return keys.request_partition(request_id)
-        return keys.bucket_partition(request_id, self._manifest.buckets)
-
-    def _encode_tokens(self, partition: str, segments: list[Segment]) -> _TokenData:
-        # Samples of one prompt lie side by side, where they compress together and are read together.
-        segments = sorted(segments, key=lambda segment: segment.info.group_id or "")
-        with one_core():
-            data, first_rows = token_file.encode(segments, self._manifest.shape)
-        return _TokenData(partition, data, dict(zip(segments, first_rows, strict=True)))
-
-    def _encode_rollup(self, segments: list[Segment]) -> bytes | None:
-        with one_core():
-            rollup = Rollup(self._manifest).add(map(_stretch, segments))
-        return rollup.encode() if rollup else None
-
-
-def _stretch(segment: Segment) -> Stretch:
-    info = segment.info
-    prompt_rows = (info.stop if info.prompt_tokens is None else info.prompt_tokens) - info.start
-    cached_rows = info.cached_tokens - info.start
-    cell = info.step, info.labels, info.source, info.captured_at, info.attempt or 0
-    return Stretch(segment.rows, segment.versions, prompt_rows, cached_rows, *cell)

@@ -6,7 +6,8 @@ import time
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from routelake.lake.write.committer import Batch, Prepared
+from routelake.lake.write.batch_encoding import Batch
+from routelake.lake.write.committer import Prepared
 from routelake.lake.write.spool import SpooledBatch
 
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 30.0

@@ -35,7 +35,8 @@ from routelake.lake.format.segment import Segment, SegmentInfo
 from routelake.lake.store import Store
 from routelake.lake.store.files import write_file
 from routelake.lake.threads import cached_property
-from routelake.lake.write.committer import Batch, Prepared
+from routelake.lake.write.batch_encoding import Batch
+from routelake.lake.write.committer import Prepared
 from routelake.lake.write.outdated import Entry
 
 logger = logging.getLogger("routelake")
