@@ -30,6 +30,7 @@ class Store(ABC):
     """Keys are relative to the lake. Every method is safe in threads, raises StorageError, and survives a pickle."""
 
     url: str
+    hot_tier: str | None = None  # the URL of the cache in front of it
     _conditions: Sequence[str] = ("create",)  # the ways to ask this kind of store not to overwrite
     _condition: str | None = None  # the one that it has been seen to obey
 

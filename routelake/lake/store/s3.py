@@ -2,17 +2,17 @@
 
 import copy
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import pyarrow as pa
 import tenacity
 
 from routelake.errors import InputError, StorageError
 from routelake.lake.store.base import MissingObjectError, Store, StoredObject, UnsupportedError
-from routelake.lake.store.s3_client import CONDITIONS, new_client
+from routelake.lake.store.s3_client import CONDITIONS, shared_client
 from routelake.lake.threads import parallel_map
 
 if TYPE_CHECKING:
@@ -59,24 +59,21 @@ class S3Store(Store):
         self._prefix = f"{prefix}/" if prefix else ""
         self._path = f"{self._bucket}/{prefix}".rstrip("/")
         self.url = f"s3://{self._path}"
-        # By process id: a forked child must use neither its parent's sockets nor a lock that was held at the fork.
-        self._clients: dict[int, S3Client] = {}
-        self._locks: dict[int, threading.Lock] = {}
+        self._clients: dict[int, S3Client] = {}  # by process id, since a fork must not use its parent's sockets
+        self._refused: S3Client | None = None  # the last whose credentials were no good
         # Calls that this store has refused. S3 Express, whose buckets are named so, lists in no order.
         self._lacks = {"StartAfter"} if self._bucket.endswith(("--x-s3", "--xa-s3")) else set()
         self._page_size: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return S3Store, (self._path,), {"_condition": self._condition}
+        return S3Store, (self._path,), {"_condition": self._condition, "hot_tier": self.hot_tier}
 
     @property
     def _client(self) -> "S3Client":
-        pid = os.getpid()
-        with self._locks.setdefault(pid, threading.Lock()):
-            client = self._clients.get(pid)
-            if client is None:
-                client = self._clients[pid] = new_client(READ_TIMEOUT)
-            return client
+        client = self._clients.get(os.getpid())
+        if client is None:
+            client = self._clients[os.getpid()] = shared_client(READ_TIMEOUT, self._refused)
+        return client
 
     @_retried
     def get(self, key: str, span: tuple[int, int] | None = None) -> bytes:
@@ -100,7 +97,7 @@ class S3Store(Store):
     @_retried
     def put(self, key: str, data: bytes | memoryview) -> None:
         with self._explained("write", key):
-            self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=bytes(data))
+            self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=pa.BufferReader(data))
 
     @_retried
     def _create(self, key: str, data: bytes, condition: str) -> bool:
@@ -183,6 +180,9 @@ class S3Store(Store):
             paginator = self._client.get_paginator("list_objects_v2")
             return list(paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + folder, **options))
 
+    def _look_up_credentials_again(self) -> None:
+        self._refused = self._clients.pop(os.getpid(), self._refused)
+
     @contextmanager
     def _explained(self, action: str, key: str) -> Iterator[None]:
         from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
@@ -197,7 +197,7 @@ class S3Store(Store):
             if code == "NoSuchBucket":
                 cause = f"the bucket {self._bucket!r} does not exist at {self._client.meta.endpoint_url}"
             elif code in _BAD_CREDENTIALS:
-                self._clients.pop(os.getpid(), None)  # the next call looks the credentials up again
+                self._look_up_credentials_again()
                 cause = f"the store refused the credentials ({code}); {_CREDENTIALS_HINT}"
             else:
                 cause = f"the store answered {code}: {error.response.get('Error', {}).get('Message', '')}"
@@ -207,6 +207,7 @@ class S3Store(Store):
                     raise UnsupportedError(f"{failed}: {cause}") from error
             raise StorageError(f"{failed}: {cause}") from error
         except NoCredentialsError as error:
+            self._look_up_credentials_again()
             raise StorageError(f"{failed}: no credentials were found; {_CREDENTIALS_HINT}") from error
         except (BotoCoreError, ValueError) as error:  # a malformed endpoint is a ValueError
             raise StorageError(f"{failed}: {' '.join(str(error).split())}") from error

@@ -4,8 +4,16 @@ import base64
 import functools
 import hashlib
 import hmac
+import os
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
+
+import cachetools
+
+from routelake.lake.threads import PerProcess, new_lock
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -21,11 +29,36 @@ CONDITIONS = {
 _AMAZON = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
 _BUCKET_IN_HOST = (".aliyuncs.com", ".myqcloud.com")  # OSS and COS refuse the paths that boto3 gives other endpoints
 
+_SETTINGS_FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+_SENT_AT_ONCE = 1 << 20  # bytes; for less, asking "Expect: 100-continue" first costs more than it can save
+
+# A forked child must use neither its parent's sockets nor a lock that was held at the fork.
+_shared: "PerProcess[cachetools.LRUCache[Any, S3Client]]" = PerProcess(lambda: cachetools.LRUCache(4))
+_sharing = PerProcess(new_lock)
+
+
+def shared_client(read_timeout: float, refused: "S3Client | None" = None) -> "S3Client":
+    """This process's client for the settings of now, but not one whose credentials were `refused`.
+
+    To make one takes 30 ms, and to connect it more, which a task that opens a lake for one read would pay each time.
+    """
+    settings = read_timeout, frozenset(os.environ.items()), *map(_last_change, _SETTINGS_FILES)
+    with _sharing():
+        if _shared().get(settings) in (None, refused):
+            _shared()[settings] = new_client(read_timeout)
+        return _shared()[settings]
+
+
+def _last_change(variable: str) -> int | None:
+    with suppress(OSError, RuntimeError):
+        return Path(os.environ.get(variable, _SETTINGS_FILES[variable])).expanduser().stat().st_mtime_ns
+    return None
+
 
 def new_client(read_timeout: float) -> "S3Client":
     """From a new session, so that the settings and credentials are those of now.
 
-    Its `put_object` also takes `Condition`, one of CONDITIONS.
+    Its `put_object` also takes `Condition`, one of CONDITIONS. The body is bytes, or an Arrow BufferReader.
     """
     import boto3
     import botocore.session
@@ -34,8 +67,9 @@ def new_client(read_timeout: float) -> "S3Client":
     session = botocore.session.get_session()
     # Parsing S3's API description takes four fifths of the time to make a client, so sessions share the result.
     session.register_component("data_loader", _loader())
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
     config = Config(
-        max_pool_connections=64,
+        max_pool_connections=128,
         connect_timeout=10,
         read_timeout=read_timeout,
         retries={"mode": "standard"},
@@ -52,6 +86,7 @@ def new_client(read_timeout: float) -> "S3Client":
     on = client.meta.events.register
     on("provide-client-params.s3.PutObject", _take_condition)
     on("before-call.s3.PutObject", _send_condition)
+    on("before-sign.s3.PutObject", _send_small_body_at_once)
     if host.endswith(_AMAZON):
         on("provide-client-params.s3.PutObject", _ask_for_crc32)
     else:
@@ -67,8 +102,25 @@ def _loader() -> Any:
     return botocore.session.get_session().get_component("data_loader")
 
 
+def _parse_time(text: str) -> datetime:
+    """botocore's own parser takes any format, and with that most of the time of a listing."""
+    from botocore.utils import parse_timestamp
+
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        return parse_timestamp(text)
+
+
+def _send_small_body_at_once(request: Any, **_: Any) -> None:
+    if request.context["size"] < _SENT_AT_ONCE:
+        del request.headers["Expect"]
+
+
 def _take_condition(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
     context["condition"] = params.pop("Condition", None)
+    body = params["Body"]
+    context["size"] = len(body) if isinstance(body, bytes) else body.size()
 
 
 def _send_condition(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:

@@ -104,6 +104,7 @@ def test_amazon_alone_gets_boto3s_checksums(monkeypatch):
     with serve(Ways(), monkeypatch) as server:
         open_store(server.url).put("other", b"data")
         monkeypatch.setattr(s3_client, "_AMAZON", ("127.0.0.1",))
+        monkeypatch.setenv("AWS_DEFAULT_REGION", "us-west-2")  # or the first client would serve
         open_store(server.url).put("amazon", b"data")
     assert ["x-amz-checksum-crc32" in headers for _, _, headers in server.requests] == [False, True]
 
