@@ -32,6 +32,9 @@ class Routing:
     labels: Mapping[str, str]
     annotations: Mapping[str, float]
     finish_reason: str | None
+    attempt: int = 0  # of its last segment
+    parent: str | None = None
+    episode: str | None = None
 
     @property
     def phase(self) -> NDArray[np.str_]:

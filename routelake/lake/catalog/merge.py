@@ -2,6 +2,7 @@
 
 Routing that is present beats missing; then the lowest (stop, policy version, segment id) wins, because the earlier
 segment's routing produced the sampled tokens. A token is a response if any segment says that it was sampled.
+A part, which holds the beginning of a segment in rows that others share, ranks as that segment does.
 """
 
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ Flags = NDArray[np.bool_]
 
 NO_TOKEN_IDS = "no token ids"  # in a segment's missing_reason: its history cannot be held against other segments'
 
-_PRECEDENCE = [(name, "ascending") for name in ("request_id", "stop", "policy_version", *ID_COLUMNS)]
+_PRECEDENCE = ["request_id", "stop", "policy_version", *ID_COLUMNS, "inherited"]
 _POSITION_BITS = 32
 _POSITION_MASK = (1 << _POSITION_BITS) - 1
 
@@ -53,10 +54,20 @@ def column(table: pa.Table, name: str, null: int = -1) -> Ints:
     return parquet.filled(table[name], null).astype(np.int64)
 
 
+def whole_stops(segments: pa.Table) -> pa.ChunkedArray:
+    return pc.coalesce(segments["whole_stop"], segments["stop"])
+
+
+def in_precedence(segments: pa.Table) -> pa.Table:
+    if len(segments) <= 1:
+        return segments
+    ranks = segments.select(_PRECEDENCE).set_column(1, "stop", whole_stops(segments))
+    return segments.take(pc.sort_indices(ranks, [(name, "ascending") for name in _PRECEDENCE]))
+
+
 def merge(segments: pa.Table) -> Merged:
     """Merge the segments of any number of requests at once, from their commit entries alone."""
-    if len(segments) > 1:
-        segments = segments.take(pc.sort_indices(segments, _PRECEDENCE))
+    segments = in_precedence(segments)
     request = np.asarray(segments["request_id"].combine_chunks().dictionary_encode().indices, np.int64)
     first_segment = np.flatnonzero(np.diff(request, prepend=-1, append=-2)) if len(request) else np.zeros(1, np.int64)
 
@@ -97,7 +108,7 @@ def merge(segments: pa.Table) -> Merged:
         shared=holders()[ordered] > 1,
     )
     owner = cuts >> _POSITION_BITS
-    end = stop[first_segment[1:] - 1][owner]
+    end = np.maximum.accumulate(stop)[first_segment[1:] - 1][owner]
     gap = np.flatnonzero((holders() == 0) & (cuts < end))
     contiguous = np.ones(len(first_segment) - 1, bool)
     contiguous[owner[(holders(has_row) == 0) & (cuts < end - 1)]] = False

@@ -36,6 +36,10 @@ def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
 
     counted = spans.wins & spans.routed
     routed = np.bincount(merged.request[spans.segment[counted]], (spans.stop - spans.start)[counted], num_requests)
+    appends, inherited = (
+        np.bincount(merged.request[chosen], minlength=num_requests)
+        for chosen in (column(segments, "whole_stop") < 0, column(segments, "inherited") >= 0)
+    )
     return pa.table(
         {
             "request_id": last["request_id"],
@@ -50,7 +54,8 @@ def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
             ),
             "tokens": last["stop"],
             "routed_tokens": routed.astype(np.int32),
-            "segments": np.diff(merged.first_segment).astype(np.int32),
+            "segments": appends.astype(np.int32),
+            "joined": appends + inherited > 1,  # only these can be conflicts
             "finish_reason": last["finish_reason"],
             "complete": final[history[ends]] & merged.contiguous,
             "captured_at": last["captured_at"],

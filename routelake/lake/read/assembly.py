@@ -34,14 +34,14 @@ def read_each(
     word_columns = packing.word_columns(shape, layers)
     parts = [_Part(request, positions, len(word_columns)) for request, positions in wanted]
     # Segments are compared whole, whatever part is read: a difference anywhere makes all later routing another story's.
-    several = {id(request): request for request, _ in wanted if len(request.stretches) > 1}
+    several = {id(request): request for request, _ in wanted if request.joined}
     joined = {key: JoinedTokens(request) for key, request in several.items()}
     pieces = [piece for part in parts for piece in part.pieces()]
     fetcher.fill(pieces + [piece for each in joined.values() for piece in each.pieces], word_columns)
     conflicts = {key: each.conflict() for key, each in joined.items()}
     return [
         ConflictError(
-            f"request {part.request.request_id!r} has segments that disagree {conflict}; "
+            f"request {part.request.request_id!r} has segments that disagree {conflict.text}; "
             "read them one by one with run.segments, or delete the request"
         )
         if (conflict := conflicts.get(id(part.request)))
@@ -83,6 +83,8 @@ class _Part:
         for number, low, high in runs:
             stretch = self.request.stretches[number]
             columns = {name: values[low:high] for name, values in self.columns.items()}
+            if stretch.hides_logprobs:
+                del columns["logprob"]
             row = stretch.row - stretch.start + self.start + low
             words = self.words[low:high] if self.words.size else None
             yield Piece(self.request.request_id, stretch.file, row, high - low, columns, words)
@@ -113,4 +115,7 @@ class _Part:
             labels=dict(request.labels),
             annotations=dict(request.annotations),
             finish_reason=request.finish_reason,
+            attempt=request.attempt,
+            parent=request.parent,
+            episode=request.episode,
         )

@@ -1,7 +1,8 @@
 """Rollups as a snapshot sees them.
 
 A stored rollup counts rows as they were written. Since then some may have been deleted or hidden by another segment,
-and a turn's last token may have turned out to be a response. Only those rows are read again.
+and a turn's last token may have turned out to be a response. Only those rows are read again, and the rows that unbound
+children inherit, which no stored rollup counts. Cells that a rewind has superseded are left out, with no read.
 """
 
 import logging
@@ -9,18 +10,20 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
+from itertools import compress, groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from routelake.errors import FormatError
-from routelake.lake.catalog.merge import Flags, Merged, merge
-from routelake.lake.format import checksum, packing
+from routelake.lake.catalog.inheritance import UNCOUNTED, inherit, is_uncounted, with_inherited
+from routelake.lake.catalog.merge import Flags, Merged, column, merge
+from routelake.lake.format import checksum, packing, parquet
 from routelake.lake.format.commit import ID_COLUMNS, Kind, among, of_kind
 from routelake.lake.format.packing import PackedRows
 from routelake.lake.format.rollup import SCHEMA, Rollup, Stretch
+from routelake.lake.format.timeline import Timeline
 from routelake.lake.read.ranged_fetch import Piece, files_of
 from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError
@@ -30,6 +33,7 @@ from routelake.lake.threads import cached_property
 logger = logging.getLogger("routelake")
 
 _STEPS = pa.schema([("rollup_file", pa.string()), ("step", pa.int64())])
+_NUM_COLUMNS = len(SCHEMA) + 1  # of the newest version's rollups, as Parquet counts: `labels` is two
 _FETCH_BYTES = 64 << 20  # of rows in memory at a time
 
 
@@ -72,59 +76,94 @@ def describe(segments: pa.Table) -> list[dict[str, Any]]:
     return list(segments.select([*names, "attempt"]).to_pylist())
 
 
-class LiveRollups:
-    """The requests in `spared` are left as they were written, for a compaction that leaves their overlaps."""
+class _Change(NamedTuple):
+    merged: Merged
+    by_file: dict[str, list[Rows]]
+    sign: int
+    is_shown: bool = True  # or it is to superseded cells, which only compaction needs
 
-    def __init__(self, snapshot: Snapshot, spared: Collection[str] = ()) -> None:
+
+def _change(merged: Merged, chosen: Flags, response: Flags, sign: int, is_shown: bool = True) -> _Change:
+    return _Change(merged, rows_by("rollup_file", merged, chosen, response), sign, is_shown)
+
+
+class LiveRollups:
+    """For queries, and for compaction.
+
+    Compaction leaves the overlaps of the requests in `spared`, and the children in `waiting` unbound. So those are
+    counted as they were written.
+    """
+
+    def __init__(self, snapshot: Snapshot, spared: Collection[str] = (), waiting: Collection[str] = ()) -> None:
         self._snapshot = snapshot
-        self._spared = spared
+        self._spared, self._waiting = {*spared, *waiting}, waiting
         state = snapshot.state
         live = snapshot.merged_unsettled
         deleted = merge(of_kind(state.unsettled.deleted, Kind.SEGMENT))
         spans, resolved = live.spans, self._resolved(live)
         rephased = resolved & spans.wins & (spans.response != spans.sampled)
+        stored = ~is_uncounted(live.segments)[spans.segment]
+        counts, response = self._as_counted(live)
+        shown = state.timeline.holds(*(column(deleted.segments, name) for name in ("attempt", "step")))
+        shown = shown[deleted.spans.segment]
         self._changes = [
-            (live, rows_by("rollup_file", live, (resolved & ~spans.wins) | rephased, spans.sampled), -1),
-            (live, rows_by("rollup_file", live, rephased, spans.response), 1),
-            (deleted, rows_by("rollup_file", deleted, deleted.spans.routed, deleted.spans.sampled), -1),
+            _change(live, stored & (~counts | rephased), spans.sampled, -1),
+            _change(live, np.where(stored, rephased, counts), response, 1),
+            _change(deleted, shown, deleted.spans.sampled, -1),
+            _change(deleted, ~shown, deleted.spans.sampled, -1, is_shown=False),
         ]
+        if len(parts := inherit(state, of_kind(state.unsettled.superseded, Kind.SEGMENT)).parts):
+            bound = merge(parts.filter(~among(parts, "request_id", waiting)))
+            self._changes.append(_change(bound, bound.spans.routed, bound.spans.sampled, 1, is_shown=False))
         checkpointed = state.checkpoint.head.rollups if state.checkpoint else []
         self._expired = {file.key for file in checkpointed if file.expired}
-        counted = live.segments.select(_STEPS.names).take(
-            np.unique(spans.segment[(spans.wins | ~resolved) & spans.routed])
-        )
+        counted = live.segments.select(_STEPS.names).take(np.unique(spans.segment[counts & spans.routed]))
         pairs = [(file.key, step) for file in checkpointed for step in file.steps]
         pairs += zip(*counted.to_pydict().values(), strict=True)
         self.steps: pa.Table = pa.Table.from_pylist(
             [dict(zip(_STEPS.names, pair, strict=True)) for pair in dict.fromkeys(pairs)], _STEPS
         )
-        """Each rollup file that may still count anything, with each of its steps."""
+        """Each rollup file that may still count anything, with each of its steps. After a rewind, some may be empty."""
 
     def is_stale(self, key: str) -> bool:
-        return any(key in by_file for _, by_file, _ in self._changes)
+        return any(key in change.by_file for change in self._changes)
 
     def corrections(self, key: str) -> frozenset[tuple[Any, ...]]:
         """Where two snapshots of a run have equal corrections, `read` gives equal counts."""
+        timeline = self._snapshot.state.timeline
         return frozenset(
-            (sign, ids[rows.segment], rows.start, rows.stop, rows.response)
-            for (_, by_file, sign), ids in zip(self._changes, self._segment_ids, strict=True)
-            for rows in by_file.get(key, ())
-        )
+            (change.sign, ids[rows.segment], rows.start, rows.stop, rows.response)
+            for change, ids in zip(self._changes, self._segment_ids, strict=True)
+            for rows in change.by_file.get(key, ())
+        ).union([(timeline,)] if timeline != Timeline() else [])
 
     @cached_property
     def _segment_ids(self) -> list[dict[int, tuple[Any, ...]]]:
-        """For each kind of change, the permanent ids of its segments."""
+        """For each kind of change, the permanent ids of its segments, and where inherited parts lie."""
         found = []
-        for merged, by_file, _ in self._changes:
+        for merged, by_file, *_ in self._changes:
             numbers = [rows.segment for each in by_file.values() for rows in each]
-            ids = merged.segments.select(ID_COLUMNS).take(np.array(numbers, np.int64)).to_pydict().values()
+            names = [*ID_COLUMNS, *(["file", "segment_row"] if is_uncounted(merged.segments).any() else [])]
+            ids = merged.segments.select(names).take(np.array(numbers, np.int64)).to_pydict().values()
             found.append(dict(zip(numbers, zip(*ids, strict=True), strict=True)))
         return found
 
     def read(self, key: str) -> bytes:
         """The rollup file for DuckDB, which checks nothing: as stored if its checksum vouches for it, or made anew."""
-        as_stored = not self.is_stale(key) and self._snapshot.manifest.version.rollup.names == SCHEMA.names
-        return (as_stored and self.intact(key)) or self.load(key).encode(stored=False)
+        is_stale = any(key in change.by_file for change in self._changes if change.is_shown)
+        if not is_stale and (data := self.intact(key)) and self._serves_as_it_is(data):
+            return data
+        return self.load(key).encode(stored=False)
+
+    def _serves_as_it_is(self, data: bytes) -> bool:
+        timeline = self._snapshot.state.timeline
+        file = parquet.open_file(data)
+        if file.metadata.num_columns != _NUM_COLUMNS:
+            return False
+        if timeline == Timeline():
+            return True
+        cells = file.read(["attempt", "step"], use_threads=False)
+        return bool(timeline.holds(column(cells, "attempt"), column(cells, "step")).all())
 
     def intact(self, key: str) -> bytes | None:
         """The stored file, unless it is lost or has no checksum that it passes."""
@@ -134,9 +173,17 @@ class LiveRollups:
         return None
 
     def load(self, key: str) -> Rollup:
+        """Without the cells that a rewind has superseded."""
+        rollup = self._corrected(key, [change for change in self._changes if change.is_shown])
+        if (timeline := self._snapshot.state.timeline) == Timeline() or not (cells := rollup.cells):
+            return rollup
+        held = timeline.holds(*np.array([(cell.attempt, -1 if cell.step is None else cell.step) for cell in cells]).T)
+        return Rollup(self._snapshot.manifest).merge(dict(compress(cells.items(), held)))
+
+    def _corrected(self, key: str, changes: list[_Change]) -> Rollup:
         try:
             rollup = self._stored(key)
-            for merged, by_file, sign in self._changes:
+            for merged, by_file, sign, _ in changes:
                 for stretches in self._fetch(merged, by_file.get(key, [])):
                     rollup.add(stretches, sign)
             return rollup
@@ -146,9 +193,12 @@ class LiveRollups:
             return self._count_again(key)  # the way out after damage: it needs neither the rollup nor deleted rows
 
     def load_or_mend(self, key: str) -> Rollup:
-        """For compaction, which must go on even where a rollup counts expired rows, and so cannot be counted again."""
+        """For compaction, which keeps superseded cells.
+
+        It must go on even where a rollup counts expired rows, and so cannot be counted again.
+        """
         try:
-            return self.load(key)
+            return self._corrected(key, self._changes)
         except (FormatError, MissingObjectError):
             if key not in self._expired:
                 raise
@@ -157,7 +207,7 @@ class LiveRollups:
         except (FormatError, MissingObjectError) as error:
             logger.warning("expert_load loses counts of steps that retention has dropped: %s", error)
             return self._count_again(key)
-        for merged, by_file, sign in self._changes:
+        for merged, by_file, sign, _ in self._changes:
             for rows in by_file.get(key, []):
                 try:
                     [stretches, *_] = self._fetch(merged, [rows])
@@ -170,18 +220,31 @@ class LiveRollups:
         return rollup
 
     def _stored(self, key: str) -> Rollup:
-        store = self._snapshot.store
-        return Rollup(self._snapshot.manifest).load(store.get(key), store.locate(key))
+        store, empty = self._snapshot.store, Rollup(self._snapshot.manifest)
+        return empty if key.startswith(UNCOUNTED) else empty.load(store.get(key), store.locate(key))
 
     def _count_again(self, key: str) -> Rollup:
-        merged, rollup = self._snapshot.merged, Rollup(self._snapshot.manifest)
-        spans, resolved = merged.spans, self._resolved(merged)
-        ours = among(merged.segments, "rollup_file", [key])[spans.segment]
-        response = np.where(resolved, spans.response, spans.sampled)
-        wanted = rows_by("rollup_file", merged, ours & (spans.wins | ~resolved), response).get(key, [])
-        for stretches in self._fetch(merged, wanted):
-            rollup.add(stretches)
+        state, live, rollup = self._snapshot.state, self._snapshot.merged, Rollup(self._snapshot.manifest)
+        superseded = with_inherited(state, of_kind(state.everything.superseded, Kind.SEGMENT))
+        superseded = superseded.filter(among(superseded, "rollup_file", [key]) & ~self._stay_uncounted(superseded))
+        past = merge(superseded)
+        for merged, counts, response in (
+            (live, *self._as_counted(live)),
+            (past, past.spans.routed, past.spans.sampled),
+        ):
+            ours = among(merged.segments, "rollup_file", [key])[merged.spans.segment]
+            for stretches in self._fetch(merged, rows_by("rollup_file", merged, ours & counts, response).get(key, [])):
+                rollup.add(stretches)
         return rollup
+
+    def _as_counted(self, merged: Merged) -> tuple[Flags, Flags]:
+        """Which spans count once the corrections are made, and whether as a response."""
+        spans, resolved = merged.spans, self._resolved(merged)
+        counts = (spans.wins | ~resolved) & ~self._stay_uncounted(merged.segments)[spans.segment]
+        return counts, np.where(resolved, spans.response, spans.sampled)
+
+    def _stay_uncounted(self, segments: pa.Table) -> Flags:
+        return is_uncounted(segments) & among(segments, "request_id", self._waiting)
 
     def _resolved(self, merged: Merged) -> Flags:
         return ~among(merged.segments, "request_id", self._spared)[merged.spans.segment]

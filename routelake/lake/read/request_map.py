@@ -13,6 +13,7 @@ from routelake.lake.read.ranged_fetch import files_of
 
 # The columns of the table of requests that fill a RequestMap's first fields.
 _SUMMARY = ["request_id", "tokens", "complete", "step", "group_id", "labels", "annotations", "finish_reason"]
+_SUMMARY += ["attempt", "parent", "episode", "joined"]
 
 
 class Stretch(NamedTuple):
@@ -24,6 +25,7 @@ class Stretch(NamedTuple):
     start: int
     stop: int
     prefix_crc: int | None  # of the tokens before `start`; None where the segment came without token ids
+    hides_logprobs: bool | None  # those in the file are another request's
 
 
 class Span(NamedTuple):
@@ -45,6 +47,10 @@ class RequestMap(NamedTuple):
     labels: list[tuple[str, str]]
     annotations: list[tuple[str, float]]
     finish_reason: str | None
+    attempt: int
+    parent: str | None
+    episode: str | None
+    joined: bool  # it has several segments or a parent's rows, so their tokens must be compared
     stretches: list[Stretch]  # in order of precedence
     spans: list[Span]  # in order of position
 
@@ -53,7 +59,7 @@ def maps_of(merged: Merged, summary: pa.Table) -> list[RequestMap]:
     """A map for each request, in the order of their numbers."""
     segments, spans = merged.segments, merged.spans
     ids = zip(*(segments[name].to_pylist() for name in ID_COLUMNS), strict=True)
-    places = (segments[name].to_pylist() for name in ("segment_row", "start", "stop", "prefix_crc"))
+    places = (segments[name].to_pylist() for name in ("segment_row", "start", "stop", "prefix_crc", "hides_logprobs"))
     stretches = list(map(Stretch, ids, files_of(segments), *places))
 
     winners = spans.segment[spans.wins]

@@ -1,6 +1,7 @@
 """A run as it was at one moment."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -8,13 +9,15 @@ import pyarrow as pa
 from routelake import validation
 from routelake.errors import FormatError, InputError, NotFoundError
 from routelake.lake.catalog.commit_log import Catalog
-from routelake.lake.catalog.merge import Merged, merge
+from routelake.lake.catalog.inheritance import Inheritance, inherit, links, with_inherited
+from routelake.lake.catalog.merge import Merged, in_precedence, merge
+from routelake.lake.catalog.parts import by_append
 from routelake.lake.catalog.request_table import summarize
 from routelake.lake.catalog.state import CatalogState, named_requests
 from routelake.lake.format.commit import Commit, Kind, of_kind
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.read import assembly
-from routelake.lake.read.joined_tokens import JoinedTokens
+from routelake.lake.read.joined_tokens import Conflict, JoinedTokens
 from routelake.lake.read.ranged_fetch import Fetcher
 from routelake.lake.read.request_map import RequestMap, maps_of
 from routelake.lake.routing import Routing
@@ -36,9 +39,19 @@ class Snapshot:
         self.fetcher = fetcher
         self.state = state
         self._successor: Snapshot | None = None
+        self._children: dict[str, set[str]] | None = None  # by parent: all that may be unbound, and perhaps more
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot, (self.store, self.manifest, self.fetcher, self.state)
+
+    @property
+    def attempt(self) -> int:
+        return self.state.attempt
+
+    def as_of(self, attempt: int) -> "Snapshot":
+        """The run as that attempt left it."""
+        state = self.state.as_of(attempt)
+        return self if state is self.state else Snapshot(self.store, self.manifest, self.fetcher, state)
 
     def surviving_gc(self, read: Callable[["Snapshot"], Result]) -> Result:
         """Read from this snapshot, or from the newest if compaction and gc have since replaced its files."""
@@ -49,24 +62,52 @@ class Snapshot:
                 state = Catalog(self.store, self.manifest).refresh()
                 if state.checkpoint_number == self.state.checkpoint_number:
                     raise
-                self._successor = Snapshot(self.store, self.manifest, self.fetcher, state)
+                self._successor = Snapshot(self.store, self.manifest, self.fetcher, state).as_of(self.attempt)
         return self._successor.surviving_gc(read)
 
     def changed_since(self, earlier: "Snapshot") -> set[str] | None:
-        """The requests that commits have named since an earlier snapshot of the same Run; None after a checkpoint."""
-        if self.state.checkpoint is not earlier.state.checkpoint:
+        """The requests that commits have named since an earlier snapshot of the same Run, and their descendants.
+
+        None after a checkpoint or a rewind.
+        """
+        if self.state.checkpoint is not earlier.state.checkpoint or self.state.timeline != earlier.state.timeline:
             return None
-        return named_requests(self.state.commits[len(earlier.state.commits) :])
+        new = self.state.commits[len(earlier.state.commits) :]
+        children, tables = earlier._children, [item.entries for item in new]
+        if children is None:
+            if not new:
+                return set()
+            waiting = self.state.checkpoint.head.unsettled if self.state.checkpoint else ()
+            children, tables = {}, [item.entries for item in self.state.commits]
+            tables += self.state.unsorted_entries_of(waiting) if waiting else ()
+        for parent, child in (link for entries in tables for link in links(entries)):
+            children.setdefault(parent, set()).add(child)
+        self._children = children
+        changed = found = named_requests(new)
+        while found := set().union(*(children.get(request_id, ()) for request_id in found)) - changed:
+            changed |= found
+        return changed
+
+    @cached_property
+    def inheritance(self) -> Inheritance:
+        """Of the live children that compaction has not bound."""
+        return inherit(self.state, of_kind(self.state.unsettled.live, Kind.SEGMENT))
 
     @cached_property
     def merged(self) -> Merged:
         """All live segments of the run."""
-        return merge(of_kind(self.state.everything.live, Kind.SEGMENT))
+        return self._merge(self.state.everything.live)
 
     @cached_property
     def merged_unsettled(self) -> Merged:
         """The live segments of the requests that compaction has not dealt with."""
-        return merge(of_kind(self.state.unsettled.live, Kind.SEGMENT)) if self.state.checkpoint else self.merged
+        return self._merge(self.state.unsettled.live) if self.state.checkpoint else self.merged
+
+    def _merge(self, entries: pa.Table) -> Merged:
+        segments = of_kind(entries, Kind.SEGMENT)
+        if segments["parent"].null_count < len(segments):
+            segments = pa.concat_tables([segments, self.inheritance.parts])
+        return merge(segments)
 
     @cached_property
     def requests(self) -> pa.Table:
@@ -76,7 +117,7 @@ class Snapshot:
     def lookup(self, request_ids: Collection[str]) -> tuple[Merged, pa.Table]:
         """`merged` and `requests` for those of these requests that are there, at a cost that follows their number."""
         entries = self.state.entries_of(request_ids)
-        merged = merge(of_kind(entries, Kind.SEGMENT))
+        merged = merge(with_inherited(self.state, of_kind(entries, Kind.SEGMENT)))
         return merged, summarize(merged, of_kind(entries, Kind.ANNOTATION))
 
     def maps(self, request_ids: Collection[str]) -> dict[str, RequestMap]:
@@ -85,8 +126,10 @@ class Snapshot:
 
     def subset(self, request_ids: Collection[str]) -> "Snapshot":
         """These requests alone, small enough to send to another machine. It has no rollups to speak of."""
-        entries = Commit("", 0, self.state.entries_of(request_ids), frozenset())
-        return Snapshot(self.store, self.manifest, self.fetcher, CatalogState().after([entries]))
+        entries = self.state.entries_of(request_ids)
+        entries = pa.concat_tables([entries, inherit(self.state, of_kind(entries, Kind.SEGMENT)).parts])
+        state = CatalogState().after([Commit("", 0, entries, frozenset())]).under(self.state.timeline)
+        return Snapshot(self.store, self.manifest, self.fetcher, state)
 
     def get_many(
         self, request_ids: Sequence[str], layers: Iterable[int] | None = None, positions: Positions = None
@@ -104,28 +147,39 @@ class Snapshot:
         """Each segment by itself, in order of precedence."""
         chosen = self.manifest.shape.moe_layers
         entries = self.state.entries_of([validation.text("request_id", request_id)])
-        segments = merge(of_kind(entries, Kind.SEGMENT)).segments
+        segments, bounds = by_append(in_precedence(of_kind(entries, Kind.SEGMENT)))
         self.require([request_id], segments["request_id"].to_pylist())
         routings = []
-        for row, start in enumerate(segments["start"].to_pylist()):
-            alone = merge(segments.slice(row, 1))
+        for first, stop in pairwise(bounds.tolist()):
+            alone, start = merge(segments.slice(first, stop - first)), segments["start"][first].as_py()
             summary = summarize(alone, of_kind(entries, Kind.ANNOTATION))
             [request] = maps_of(alone, summary)
             routings += assembly.read(self.fetcher, self.manifest.shape, [(request, slice(start, None))], chosen)
         return routings
 
     def conflicts(self, request_ids: Collection[str]) -> set[str]:
-        """Those of these requests whose segments disagree. It reads the token ids of those with several."""
+        return set(self.conflict_places(request_ids))
+
+    def conflict_places(self, request_ids: Collection[str]) -> dict[str, Conflict]:
+        """Those of these requests whose segments disagree. It reads the token ids of those that are joined."""
         maps = self.maps(request_ids)
-        joined = {name: JoinedTokens(request) for name, request in maps.items() if len(request.stretches) > 1}
+        joined = {name: JoinedTokens(request) for name, request in maps.items() if request.joined}
         self.fetcher.fill(piece for each in joined.values() for piece in each.pieces)
-        return {name for name, each in joined.items() if each.conflict()}
+        return {name: conflict for name, each in joined.items() if (conflict := each.conflict())}
 
     def require(self, request_ids: Sequence[str], present: Iterable[str]) -> None:
         if absent := set(request_ids).difference(present):
             first = next(request_id for request_id in request_ids if request_id in absent)
             more = f", nor {len(absent) - 1} more of those asked for" if len(absent) > 1 else ""
-            raise NotFoundError(f"run {self.manifest.name!r} has no request {first!r}{more}")
+            raise NotFoundError(f"run {self.manifest.name!r} has no request {first!r}{more}{self._why_absent(first)}")
+
+    def _why_absent(self, request_id: str) -> str:
+        if self.state.timeline.rewinds and not self.state.timeline.abandoned:
+            superseded = of_kind(self.state.all_entries_of([request_id]).superseded, Kind.SEGMENT)
+            if len(superseded):
+                attempt = max(superseded["attempt"].to_pylist())
+                return f": a rewind has superseded it, and lake.run({self.manifest.name!r}, attempt={attempt}) has it"
+        return ""
 
     def check_layers(self, layers: Iterable[int] | None) -> tuple[int, ...]:
         return check_layers(layers, self.manifest.shape, self.manifest.name)

@@ -1,4 +1,7 @@
-"""Compaction's work on token files: small ones are joined, and those with dead or hidden rows are written again."""
+"""Compaction's work on token files: small ones are joined, and those with dead or hidden rows are written again.
+
+Entries that name the same rows begin at the same position, so the longest of them holds the others' rows.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -22,7 +25,7 @@ from routelake.lake.upkeep.task_runner import TaskRunner
 FILE_BYTES = 64 << 20  # of a joined file's rows in memory; a file of half that is left alone
 
 _PLACE = [*(part.name for part in fields(TokenFile)), "segment_row"]
-_NEEDED = ["request_id", "start", "stop", "num_rows", "missing", *_PLACE]
+_NEEDED = ["request_id", "start", "stop", "num_rows", "missing", "whole_stop", *_PLACE]
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,24 @@ def rows_by_file(segments: pa.Table) -> dict[str, Ints]:
     return dict(sorted(files.items(), key=lambda item: (steps[item[1]].min(), item[0])))
 
 
+def stored_stretches(segments: pa.Table) -> tuple[Ints, Ints]:
+    """For each stretch of stored rows, in the order of the table, the entry that holds the most of it. A segment's own
+    entry goes before a part. And for each entry, the number of its stretch.
+    """
+    if segments["whole_stop"].null_count == len(segments):
+        return np.arange(len(segments)), np.arange(len(segments))
+    files = np.asarray(segments["file"].combine_chunks().dictionary_encode().indices, np.int64)
+    places = pa.array(files << 32 | column(segments, "segment_row"))
+    stretch = np.asarray(places.dictionary_encode().indices, np.int64)
+    order = np.lexsort((column(segments, "whole_stop"), -column(segments, "stop"), stretch))
+    return order[np.flatnonzero(np.diff(stretch[order], prepend=-1))], stretch
+
+
 def plan_joins(segments: pa.Table, stale: Collection[str], shape: ModelShape) -> list[Join]:
     row_bytes = 8 * shape.num_moe_layers * packing.words_per_layer(shape) + 17
-    sizes = (column(segments, "stop") - column(segments, "start")) * row_bytes
+    longest, _ = stored_stretches(segments)
+    sizes = np.zeros(len(segments), np.int64)
+    sizes[longest] = (column(segments, "stop") - column(segments, "start"))[longest] * row_bytes
     files = rows_by_file(segments)
     bins: dict[str, list[list[str]]] = defaultdict(list)
     filled: dict[str, int] = defaultdict(lambda: FILE_BYTES)
@@ -88,19 +106,20 @@ def rewrite(snapshot: Snapshot, segments: pa.Table, joins: list[Join], number: i
 
 
 def routed_rows(segments: pa.Table, first_rows: Ints, size: int) -> Flags:
-    """Which rows of a file have routing, going by the entries of segments that begin at `first_rows` in it."""
+    """Which rows of a file have routing for any entry, going by the entries, which begin at `first_rows` in it."""
     _, hole_starts, hole_stops = ranges(segments, "missing", first_rows - column(segments, "start"))
-    return covered(size, first_rows, first_rows + column(segments, "num_rows")) & ~covered(
-        size, hole_starts, hole_stops
-    )
+    starts = np.concatenate([first_rows, hole_stops])
+    return covered(size, starts, np.concatenate([first_rows + column(segments, "num_rows"), hole_starts]))
 
 
 def _write(store: Store, shape: ModelShape, job: tuple[str, pa.Table]) -> tuple[TokenFile, Ints]:
-    key, segments = job
+    key, entries = job
+    longest, stretch = stored_stretches(entries)
+    segments = entries.take(longest)
     layout = Layout(segments["request_id"].to_pylist(), column(segments, "start"), column(segments, "stop"))
     firsts, old_rows = layout.first_rows, column(segments, "segment_row")
     tokens = Tokens.empty(int(firsts[-1]), shape)
-    tokens.valid[:] = routed_rows(segments, firsts[:-1], len(tokens.valid))
+    tokens.valid[:] = routed_rows(entries, firsts[stretch], len(tokens.valid))
 
     # Segments that lie side by side are fetched as one piece.
     same_file = np.asarray(pc.equal(segments["file"][1:], segments["file"][:-1]).to_numpy(), bool)
@@ -116,4 +135,4 @@ def _write(store: Store, shape: ModelShape, job: tuple[str, pa.Table]) -> tuple[
 
     data = token_file.encode_layout(layout, lambda begin, end: tokens[firsts[begin] : firsts[end]], shape)
     store.put(key, data)
-    return TokenFile.describe(key, data), firsts[:-1]
+    return TokenFile.describe(key, data), firsts[stretch]

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from routelake import validation
 from routelake.errors import InputError
+from routelake.lake.catalog.inheritance import bequests
 from routelake.lake.catalog.merge import column
 from routelake.lake.format import commit
 from routelake.lake.format.commit import Kind, among, of_kind
@@ -47,7 +48,7 @@ def delete_requests(
             ["request_id", *commit.TARGET_COLUMNS]
         )
         deletes = targets.append_column("kind", pa.repeat(Kind.DELETE.value, len(targets))).to_pylist()
-        Committer(snapshot.store, snapshot.manifest).commit_alone(deletes)
+        Committer(snapshot.store, snapshot.manifest).commit_alone(deletes + bequests(snapshot.state, entries))
     return len(found)
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from routelake.errors import FormatError, InputError
-from routelake.lake.catalog.merge import column, covered, merge
-from routelake.lake.format import keys, packing, token_file
+from routelake.lake.catalog.merge import column, merge
+from routelake.lake.format import keys, packing, parquet, token_file
 from routelake.lake.format.commit import Kind, of_kind
 from routelake.lake.format.expert_ids import checked_experts
 from routelake.lake.format.manifest import Manifest
@@ -73,7 +73,7 @@ def _lost(snapshot: Snapshot, look: Callable[[], Snapshot]) -> list[Problem]:
 
 def _check(snapshot: Snapshot, run_tasks: TaskRunner) -> VerifyReport:
     store, manifest, state = snapshot.store, snapshot.manifest, snapshot.state
-    # Stored rollups still count the segments that were deleted since the checkpoint.
+    # Stored rollups count superseded segments too, and those that were deleted since the checkpoint.
     segments = pa.concat_tables(of_kind(entries, Kind.SEGMENT) for entries in state.everything).combine_chunks()
     jobs = [segments.take(rows) for rows in rows_by_file(segments).values()]
     expected: dict[str, Rollup] = defaultdict(lambda: Rollup(manifest))
@@ -104,19 +104,31 @@ def _check(snapshot: Snapshot, run_tasks: TaskRunner) -> VerifyReport:
     return VerifyReport(files=len(jobs) + len(rollups) + catalog_files, problems=tuple(problems))
 
 
+def _begins_as_listed(data: bytes, segments: pa.Table) -> bool:
+    """Whether each entry's first and last row lie in the stretch that it names, at the positions that it gives them."""
+    rows = parquet.open_file(data).read(["segment_row", "position"], use_threads=False)
+    firsts, starts = column(segments, "segment_row"), column(segments, "start")
+    return all(
+        np.array_equal(column(rows, "segment_row")[firsts + offset], firsts)
+        and np.array_equal(column(rows, "position")[firsts + offset], starts + offset)
+        for offset in (0, column(segments, "stop") - 1 - starts)
+    )
+
+
 def _check_tokens(store: Store, manifest: Manifest, segments: pa.Table) -> _Counts | Problem:
     """Check one token file against its segments' entries, and count it."""
     [file], shape = files_of(segments.slice(0, 1)), manifest.shape
     location = store.locate(file.file)
     try:
-        tokens = token_file.decode(Fetcher(store).whole(file), shape, location)
+        data = Fetcher(store).whole(file)
+        tokens = token_file.decode(data, shape, location)
         firsts, size = column(segments, "segment_row"), len(tokens.valid)
         ends = firsts + column(segments, "stop") - column(segments, "start")
-        if (
-            ends.max() > size
-            or (routed_rows(segments, firsts, size) != (tokens.valid & covered(size, firsts, ends))).any()
-        ):
+        # A file may have more than its entries say: one that a writer holds keeps rows that compaction has hidden.
+        if ends.max() > size or (routed_rows(segments, firsts, size) & ~tokens.valid).any():
             raise FormatError(f"{location} is damaged: its rows are not those that the catalog lists")
+        if not _begins_as_listed(data, segments):
+            raise FormatError(f"{location} is damaged: its positions are not those that the catalog lists")
         try:
             checked_experts(packing.unpack(tokens.words[:, tokens.valid], shape), shape, 0)
         except InputError as error:
