@@ -3,6 +3,7 @@
 import atexit
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,8 @@ MAX_HELD_BYTES = 8 * 2**30
 _STAGINGS_AHEAD = 4
 # Waking this thread would cost the stepping thread a system call, and then the GIL just as it launches its next step.
 _POLL_SECONDS = 0.05
+# An eager forward pass needs the GIL for each kernel that it launches. Rows wait this long for a better moment.
+_PATIENCE_SECONDS = 0.5
 
 
 @dataclass(slots=True)
@@ -70,6 +73,8 @@ class AppendThread:
         self._reasons_logged: set[str] = set()
         self._lock = threading.Lock()
         self.hurry = threading.Event()  # look now, and not only at the next poll
+        self.engine_is_launching = False
+        self._patient_until = 0.0
         self._queue: deque[Batch | threading.Event | Literal["forget", "stop"]] = deque()
         self._downloaded: deque[Item | threading.Event | Literal["forget", "stop"]] = deque()
         self._downloaded_bytes, self._max_downloaded_bytes = 0, _STAGINGS_AHEAD * staging_bytes
@@ -123,16 +128,22 @@ class AppendThread:
 
     def _next(self) -> Item | threading.Event | str:
         while True:
-            while self._queue and self._downloaded_bytes < self._max_downloaded_bytes:
-                if isinstance(job := self._queue.popleft(), Batch):
-                    self._download(job)
-                else:
-                    self._downloaded.append(job)
-                del job
-            if self._downloaded:
-                return self._downloaded.popleft()
-            self.hurry.wait(_POLL_SECONDS)
-            self.hurry.clear()
+            if not self.engine_is_launching or time.monotonic() > self._patient_until:
+                self._download_ahead()
+                if self._downloaded:
+                    return self._downloaded.popleft()
+            if not self._queue and not self._downloaded:
+                self._patient_until = time.monotonic() + _PATIENCE_SECONDS
+            if self.hurry.wait(_POLL_SECONDS):
+                self.hurry.clear()
+                self._patient_until = 0.0
+
+    def _download_ahead(self) -> None:
+        while self._queue and self._downloaded_bytes < self._max_downloaded_bytes:
+            if isinstance(job := self._queue.popleft(), Batch):
+                self._download(job)
+            else:
+                self._downloaded.append(job)
 
     def _download(self, batch: Batch) -> None:
         for item in batch.items:

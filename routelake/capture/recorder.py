@@ -213,10 +213,19 @@ class Recorder:
 
     def flush(self) -> None:
         """Wait until every finished request is committed. Raises the first error that lost a request."""
+        self._commit()
+        if self._appender is not None:
+            self._appender.raise_error()
+
+    def _commit(self) -> None:
         if self._appender is not None and self._writer is not None:
             self._appender.drain()
             self._writer.flush()
-            self._appender.raise_error()
+
+    def _note_launching(self, launching: bool) -> None:
+        """Whether the engine is in the middle of an eager forward pass."""
+        if self._appender is not None:
+            self._appender.engine_is_launching = launching
 
     def close(self) -> None:
         """Hand what has finished to the writer, which stays open. Raises the first error that lost a request."""

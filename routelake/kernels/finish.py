@@ -26,10 +26,10 @@ SPAN_FIELDS = 6
 
 # (layers, rows, warps) of one pass of a program. Neighbouring layers are read together, unless the spans are so few
 # that the device would then stand idle.
-_NARROW, _WIDE = (1, 2048, 16), (4, 256, 8)
+_NARROW, _WIDE = (1, 1024, 16), (2, 256, 4)
 MIN_WIDE_SPANS = 16
 
-# `tl.histogram` takes four times as long as the rest of the kernel, so the counts are kept in shared memory, by PTX.
+# `tl.histogram` would take most of the kernel's time, so the counts are kept in shared memory, by PTX.
 _MAX_SHARED_CELLS = 8192
 _DECLARE_CELLS = "{{ .shared .align 4 .b32 cells[{}]; mov.u32 $0, cells; }}"
 

@@ -1,6 +1,7 @@
 """The one option that turns a plugin on."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -17,6 +18,8 @@ _WRITER_OPTIONS = ("source", "batch_bytes", "batch_age", "max_bytes", "spool_byt
 class Options:
     lake: str
     run: str
+    hot_tier: str | None = None
+    share_prefixes: bool = True  # in a new run
     rollup_labels: tuple[str, ...] | None = None
     only_tagged: bool = False  # leave out the requests that carry no tags, such as health checks and evaluations
     untested_version: bool = False  # start in a release of the engine that routelake has not been run in
@@ -37,7 +40,7 @@ class Options:
             given[name] = validation.text(name, given[name])
         if "rollup_labels" in given:
             given["rollup_labels"] = tuple(validation.texts("rollup_labels", given["rollup_labels"]))
-        for name in given.keys() & {"only_tagged", "untested_version"}:
+        for name in given.keys() & {"share_prefixes", "only_tagged", "untested_version"}:
             given[name] = validation.flag(name, given[name])
         validation.whole_number("staging_bytes", given.get("staging_bytes", 1), 1)
         return cls(**given)
@@ -48,10 +51,10 @@ class Options:
         try:
             lake.run(self.run)
         except NotFoundError:
-            try:
-                return lake.create_run(self.run, shape, model=model, rollup_labels=self.rollup_labels)
-            except InputError:  # another engine has just made it, or the call below names the cause again
-                pass
+            with suppress(InputError):  # another engine has just made it, or the call below names the cause again
+                return lake.create_run(
+                    self.run, shape, model=model, rollup_labels=self.rollup_labels, share_prefixes=self.share_prefixes
+                )
         return lake.create_run(self.run, shape, rollup_labels=self.rollup_labels)
 
     def for_writer(self) -> dict[str, Any]:

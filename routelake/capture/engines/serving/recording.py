@@ -1,5 +1,6 @@
 """One engine process's recorder and writer, held so that nothing of ours raises into the engine."""
 
+import threading
 from dataclasses import asdict
 from typing import Any
 
@@ -56,6 +57,17 @@ class Recording:
             "queued_batches": writer.queued_batches,
             "spool_bytes": writer.spool_bytes,
         }
+
+    def begin_flush(self) -> None:
+        """Commit what has finished, without waiting for it."""
+
+        def commit() -> None:
+            try:
+                self.recorder._commit()
+            except Exception as error:
+                self.guard.count("flushing", error)
+
+        threading.Thread(target=commit, name="routelake-flush", daemon=True).start()
 
     def close(self, timeout: float = CLOSE_SECONDS) -> None:
         """Commit what has finished, or spool it if the store takes longer than `timeout`."""

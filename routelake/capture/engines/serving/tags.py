@@ -1,11 +1,12 @@
 """What a caller says of one request."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from routelake import validation
 from routelake.capture.engines.serving.options import known_keys
 from routelake.lake.format import metadata
+from routelake.lake.format.versions import VERSIONS
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -27,12 +28,20 @@ class Tags(metadata.Tags):
         base = self.request_id or engine_id
         return base if choice is None else f"{base}#{choice}"
 
+    def named(self, engine_id: str, choice: int | None = None) -> Self:
+        """With its key for an id. An episode that has the request's id follows it, so each sample is one of its own."""
+        key, follows = self.key(engine_id, choice), self.episode is not None and self.episode == self.request_id
+        return replace(self, request_id=key, episode=key if follows else self.episode)
+
     def request_fields(self) -> dict[str, Any]:
         """Keywords for `capture.Request`, as plain JSON values."""
         columns = metadata.SegmentMetadata.of(self).columns()
-        plain = {"group": columns["group_id"], "labels": dict(columns["labels"]), "final": columns["final"]}
-        plain |= {"step": columns["step"], "start": int(self.start)}
-        return {name: value for name, value in self.keywords().items() if name != "request_id"} | plain
+        columns |= {"group": columns["group_id"], "labels": dict(columns["labels"]), "start": int(self.start)}
+        return {name: columns[name] for name in self.keywords() if name != "request_id"}
+
+    def check_for(self, format_version: int) -> None:
+        """Refuse, while the caller can still be told, what the run cannot hold."""
+        VERSIONS[format_version].check({"parent": self.parent, "episode": self.episode, "attempt": self.attempt})
 
 
 def version_number(version: Any) -> int | None:

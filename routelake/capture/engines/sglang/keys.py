@@ -40,8 +40,8 @@ def take_from_body(body: Any) -> Tags | None:
     return read_tags(body.pop(FIELD, None))
 
 
-def as_text(tags: Tags, key: str | None) -> str:
-    return json.dumps(tags.request_fields() | {"request_id": key})
+def as_text(tags: Tags) -> str:
+    return json.dumps(tags.request_fields() | {"request_id": tags.request_id})
 
 
 def check_start(text: str, num_prompt_tokens: int) -> None:
@@ -79,4 +79,4 @@ class Keys:
         members = self._members.setdefault(family, [])
         members.append(engine_id)
         choice = len(members) - 1 if self._sizes[family] * self._samples > 1 else None
-        return UNRECORDED if tags is None else as_text(tags, tags.key(members[0], choice))
+        return UNRECORDED if tags is None else as_text(tags.named(members[0], choice))

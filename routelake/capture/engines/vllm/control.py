@@ -8,7 +8,7 @@ from typing import Any
 
 from routelake.errors import InputError, StorageError
 
-_FIRST_POLL, _MAX_POLL = 0.005, 0.1  # seconds
+_FIRST_POLL, _MAX_POLL = 0.005, 0.02  # seconds
 
 
 def call(engine: Any, action: str, value: int | None = None) -> list[dict[str, float]]:

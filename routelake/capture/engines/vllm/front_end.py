@@ -145,7 +145,7 @@ class FrontEnd:
             state.request_id,
             watched.tags.key(watched.reply_id, watched.choice),
             count,
-            watched.tags.request_fields() | {"finish_reason": reason},
+            watched.tags.named(watched.reply_id, watched.choice).request_fields() | {"finish_reason": reason},
             array("f", logprobs[:count]).tobytes() if logprobs else None,
         )
 

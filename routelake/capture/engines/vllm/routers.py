@@ -56,6 +56,7 @@ class RouterTap:
             return
         if layer == self._shape.moe_layers[0]:
             self._ids = {}
+            self._recording.recorder._note_launching(True)
         self._ids[layer] = self._capturer.device_buffer[:num_tokens, layer] if self._buffered else ids
         if self._copies is not None and not (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
             self._copies[layer] = self._ids[layer].clone()
@@ -65,6 +66,7 @@ class RouterTap:
 
     def _record(self, num_tokens: int) -> None:
         handed, self._ids, recorder = self._ids, {}, self._recording.recorder
+        recorder._note_launching(False)
         self.num_passes += 1
         if self._copies:
             copies, self._copies = self._copies, {}

@@ -54,6 +54,8 @@ class WorkerTap:
             self._apply([("set_policy_version", (value,))])
         elif action in ("suspend", "resume"):
             self._apply([(action, ())])
+        elif action == "begin_flush":
+            self._recording.begin_flush()
         elif action == "flush":
             if value not in self._flushes:
                 self._flushes[value] = self._flusher.submit(self._recorder.flush)

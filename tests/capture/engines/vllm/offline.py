@@ -27,7 +27,10 @@ SETUPS = {
         "qwen3_moe",
         {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}},
     ),
-    "draft_model": ("qwen3_moe", {"speculative_config": {"method": "draft_model"}}),
+    "draft_model": (
+        "qwen3_moe",
+        {"speculative_config": {"method": "draft_model"}, "enable_return_routed_experts": False},
+    ),
     "sized_by_vllm": (
         "qwen3_moe",
         {"kv_cache_memory_bytes": None, "num_gpu_blocks_override": None, "gpu_memory_utilization": 0.15},
@@ -53,6 +56,7 @@ SETUPS = {
             "eplb_config": {"window_size": 4, "step_interval": 8, "num_redundant_experts": 4, "use_async": False},
             "enforce_eager": True,
             "enable_sleep_mode": False,
+            "enable_return_routed_experts": False,  # it stops the second rank
         },
     ),
     "connector": (
@@ -97,7 +101,7 @@ class Check:
         self.llm = LLM(self.model, **options)
         self.control, self.run = control(self.llm), routelake.Lake(folder / "lake").run("r")
         self.rng = np.random.default_rng(0)
-        self.rows = self.cached = 0
+        self.rows = self.differing = self.cached = 0
 
     def prompt(self, length, prefix=()):
         return {"prompt_token_ids": [*prefix, *self.rng.integers(4, VOCAB_SIZE, length).tolist()]}
@@ -138,7 +142,7 @@ class Check:
         allowed = 0 if own is not None else len(ours) * (0.6 if ON_GPU else 0.01)
         assert (wrong & valid).sum() <= allowed, (routing.request_id, np.flatnonzero(wrong & valid))
         assert valid.all(), (routing.request_id, np.flatnonzero(~valid))
-        self.rows += len(ours)
+        self.rows, self.differing = self.rows + len(ours), self.differing + int(wrong.sum())
 
     def forward(self, token_ids):
         with router_outputs(reference := _load(self.model)) as calls, torch.no_grad():
@@ -213,8 +217,8 @@ def a_new_version_and_a_reset_in_mid_reply_keep_the_rows_that_sampled(check):
     check.llm.llm_engine.add_request("c", check.prompt(30), check.params(400, tags={"request_id": "across"}))
     check.step_until(lambda outputs: outputs and len(outputs["c"].outputs[0].token_ids) > 5)
     check.control.set_policy_version(5)
-    paused = ON_GPU and check.setup not in ("alone", "connector")
-    if paused:  # vLLM 0.35's own capture stops the engine if the cache is reset under a step
+    paused = ON_GPU and check.setup not in ("alone", "draft_model")
+    if paused:  # with its own capture or a connector, vLLM 0.35 cannot reset the cache under a step
         check.llm.sleep(0, mode="keep")
     assert check.llm.reset_prefix_cache(reset_running_requests=True)
     if paused:
@@ -290,7 +294,7 @@ def main(setup, folder):
             failed.append(part.__name__)
             traceback.print_exc()
     stats = check.control.stats()
-    print(f"compared {check.rows} rows, {check.metric('num_preemptions')} preemptions")
+    print(f"{check.differing} of {check.rows} rows differ, {check.metric('num_preemptions')} preemptions")
     assert (failed, stats["errors"], stats["lost_requests"]) == ([], 0, 0)
     check.llm.generate(check.prompt(9), check.params(tags={"request_id": "last"}), use_tqdm=False)  # with no flush
 

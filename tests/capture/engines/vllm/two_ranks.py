@@ -19,7 +19,7 @@ def main(folder):
     assert check.llm.collective_rpc(placement) != before
     if os.environ["RANK"] == "0":
         check.compare(outputs)
-        print(f"compared {check.rows} rows")
+        print(f"{check.differing} of {check.rows} rows differ")
         assert check.control.stats()["errors"] == 0
 
 

@@ -116,7 +116,7 @@ def _keys(manager: Any, call: Any, request: Any) -> list[tuple[Any, Callable[[st
     for prompt in prompts:
         params = prompt.sampling_params
         if tags := keys.tags_in(params):
-            custom = params["custom_params"] | {keys.FIELD: keys.as_text(tags, tags.request_id)}
+            custom = params["custom_params"] | {keys.FIELD: keys.as_text(tags)}
             prompt.sampling_params = params | {"custom_params": custom}
         tags = tags or scope.get(keys.FIELD)
         unrecordable = prompt.input_embeds is not None or (params.get("beam_width") or 1) > 1
