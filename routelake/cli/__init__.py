@@ -30,6 +30,8 @@ COMMANDS = [
     "compact",
     "delete",
     "gc",
+    "rewind",
+    "upgrade",
 ]
 
 

@@ -22,10 +22,13 @@ logger = logging.getLogger("routelake")
 
 
 class Lake:
-    """`url` is a folder, s3://bucket/prefix, or any fsspec URL. The store is first touched when a run is."""
+    """`url` is a folder, s3://bucket/prefix, or any fsspec URL. The store is first touched when a run is.
 
-    def __init__(self, url: str | os.PathLike[str]) -> None:
-        self._store = open_store(url)
+    `hot_tier` is the address of a cache in front of it. The default is ROUTELAKE_HOT_TIER, and "" is none.
+    """
+
+    def __init__(self, url: str | os.PathLike[str], *, hot_tier: str | None = None) -> None:
+        self._store = open_store(url, hot_tier)
 
     def __repr__(self) -> str:
         return f"Lake({self.url!r})"

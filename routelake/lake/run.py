@@ -8,9 +8,9 @@ from routelake import validation
 from routelake.errors import InputError, NotFoundError
 from routelake.lake.catalog import rewinds
 from routelake.lake.catalog.commit_log import Catalog
+from routelake.lake.catalog.manifests import current_manifest
 from routelake.lake.format.commit import Kind, of_kind
 from routelake.lake.format.manifest import Manifest
-from routelake.lake.format.timeline import Timeline
 from routelake.lake.read.locating import await_complete, locate
 from routelake.lake.read.plan import Plan
 from routelake.lake.read.ranged_fetch import Fetcher
@@ -19,8 +19,9 @@ from routelake.lake.routing import Routing
 from routelake.lake.shape import ModelShape
 from routelake.lake.store import Store
 from routelake.lake.upkeep.compact import CompactReport, compact
-from routelake.lake.upkeep.delete import delete_requests
+from routelake.lake.upkeep.delete import Conditions, delete_requests, delete_superseded
 from routelake.lake.upkeep.task_runner import TaskRunner, locally
+from routelake.lake.upkeep.upgrade import upgrade
 from routelake.lake.upkeep.verify import VerifyReport, verify
 from routelake.lake.write.committer import Committer
 from routelake.lake.write.limits import Limits
@@ -35,7 +36,6 @@ class Run:
 
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self._store = store
-        self._manifest = manifest
         self._catalog = Catalog(store, manifest)
         self._fetcher = Fetcher(store)
         self._shown_attempt: int | None = None  # None follows the run through its rewinds
@@ -80,7 +80,7 @@ class Run:
         """0 until the first `rewind`. It asks the store."""
         if self._shown_attempt is not None:
             return self._shown_attempt
-        return rewinds.current_timeline(self._store, self._manifest, Timeline()).attempt
+        return self._catalog.timeline().attempt
 
     def rewind(self, step: int, *, launch: str | None = None) -> int:
         """Go back to the start of `step`, and return the new attempt's number. Open the job's writers afterwards.
@@ -90,9 +90,16 @@ class Run:
         """
         step, launch = whole_number("step", step), None if launch is None else validation.text("launch", launch)
         self._refuse_if_past("rewind")
-        if self._manifest.format_version == 1:
-            raise self._manifest.version.refuse("a rewind")
-        return rewinds.rewind(self._store, self._manifest, step, launch)
+        manifest = current_manifest(self._store, self._manifest)
+        if manifest.format_version == 1:
+            raise manifest.version.refuse("a rewind")
+        return rewinds.rewind(self._store, manifest, step, launch)
+
+    def upgrade(self, *, share_prefixes: bool = False) -> bool:
+        """Move a run of format version 1 to version 2, which release 0.1.0 cannot use. False if it is there already."""
+        upgraded = upgrade(self._store, self._manifest, validation.flag("share_prefixes", share_prefixes))
+        self._catalog.manifest = current_manifest(self._store, self._manifest)
+        return upgraded
 
     def writer(
         self,
@@ -175,11 +182,20 @@ class Run:
         *,
         prefix: str | None = None,
         steps: range | None = None,
+        attempt: int | None = None,
         dry_run: bool = False,
     ) -> int:
-        """Hide the requests that meet all the given conditions, and return how many there were."""
+        """Hide the requests that meet all the given conditions, and return how many there were.
+
+        With `attempt`, it takes only what rewinds have superseded of that attempt's work, its metrics included.
+        """
+        attempt = self._shown_attempt if attempt is None else whole_number("attempt", attempt)
         ids = None if request_ids is None else validation.texts("request_ids", request_ids)
-        return self._read(lambda snapshot: delete_requests(snapshot, ids, prefix, steps, dry_run))
+        conditions = Conditions.checked(ids, prefix, steps)
+        if attempt is None:
+            return self._read(lambda snapshot: delete_requests(snapshot, conditions, dry_run))
+        whole_run = self if self._shown_attempt is None else Run(self._store, self._manifest)
+        return whole_run._read(lambda snapshot: delete_superseded(snapshot, attempt, conditions, dry_run))
 
     def compact(self, *, keep_steps: int | None = None, dry_run: bool = False) -> CompactReport:
         """Join small files, drop deleted and overlapped rows, and checkpoint the catalog.
@@ -192,6 +208,10 @@ class Run:
     def verify(self) -> VerifyReport:
         """Read every live file, and check its checksums and the rollups."""
         return self._verify(locally)
+
+    @property
+    def _manifest(self) -> Manifest:
+        return self._catalog.manifest
 
     def _compact(self, keep_steps: int | None, dry_run: bool, run_tasks: TaskRunner) -> CompactReport:
         self._refuse_if_past("compact")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from routelake import Lake, ModelShape, StorageError
+from routelake.lake.format import keys
 from routelake.lake.write import exit_flush
 
 SHAPE = ModelShape(num_layers=3, num_experts=8, top_k=2)
@@ -51,7 +52,8 @@ def put(run, request_id, num_tokens=6, seed=0, start=0, **options):
 
 
 def files_in(folder, area=""):
-    return sorted(path for path in Path(folder, area).rglob("*") if path.is_file())
+    """Without the writers' markers, which hold nothing."""
+    return sorted(path for path in Path(folder, area).rglob("*") if path.is_file() and not keys.parse_marker(path.name))
 
 
 def flip(path, offset, bit=0):
@@ -129,5 +131,5 @@ def left_in_a_spool(url, folder, work, fails=lambda method, key: True):
 
 
 def age(folder, seconds):
-    for path in files_in(folder):
+    for path in Path(folder).rglob("*"):
         os.utime(path, (path.stat().st_mtime - seconds,) * 2)

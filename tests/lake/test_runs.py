@@ -96,8 +96,8 @@ def test_a_deleted_run_stops_its_readers_and_writers_and_frees_its_name(lake_url
     put(new, "b")
     with pytest.raises(NotFoundError, match="was deleted"):
         old.get("a")
-    with pytest.raises(NotFoundError, match="no longer"):
+    with pytest.raises(NotFoundError, match="was deleted"):
         old.finish()
     assert lake.gc().files == ()
-    assert [key.split("/")[0] for key in lake.gc(grace=0).files] == ["bookkeeping", "commits", "expert_load", "tokens"]
+    assert {key.split("/")[0] for key in lake.gc(grace=0).files} == {"bookkeeping", "commits", "expert_load", "tokens"}
     assert (new.request_ids(), new.verify().ok) == (["b"], True)

@@ -183,7 +183,7 @@ class History:
         with self.run.writer() as writer:
             segment.append_to(writer, request_id, SHAPE)
         lost = {key: self.store.get(key) for key in set(self.listed("commits")) - before}
-        for writer_id, _ in map(keys.parse_commit, lost):
+        for writer_id, _ in filter(None, map(keys.parse_commit, lost)):
             fsspec.filesystem("memory").rm(self.store.locate(self.keys.area("commits") + writer_id), recursive=True)
         self.compact_and_gc()
         assert self.named_by_verify() > self.cut_commits

@@ -1,39 +1,56 @@
 """The reading half of the commit protocol: which commits exist."""
 
 import logging
+import math
+import operator
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
+
+import pyarrow.compute as pc
 
 from routelake.errors import FormatError
 from routelake.lake.catalog.checkpoint_reader import read_checkpoint
-from routelake.lake.catalog.rewinds import list_run, read_timeline
+from routelake.lake.catalog.listing import Listing
+from routelake.lake.catalog.manifests import current_manifest
+from routelake.lake.catalog.rewinds import read_timeline
 from routelake.lake.catalog.state import CatalogState
 from routelake.lake.catalog.unfinished import exists, is_unfinished, unfinished_heads
 from routelake.lake.format import commit, keys, parquet
 from routelake.lake.format.commit import Commit
 from routelake.lake.format.manifest import Manifest
+from routelake.lake.format.timeline import Timeline
 from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.threads import MAX_THREADS, PerProcess, new_lock, parallel_map
 
 logger = logging.getLogger("routelake")
 
+_COMMITS_AT_ONCE = 32  # under a limit
+
 
 class Catalog:
-    """Follows a run's commits. A look costs one listing; with unsealed writers, one more and one for each of them."""
+    """Follows a run's commits. A look costs one listing, and a get for each new commit.
 
-    def __init__(self, store: Store, manifest: Manifest) -> None:
+    It lists once more if a commit that a marker announces is not there. The same holds for open writers without a
+    marker, as in format version 1, and then it lists each of their folders too.
+    """
+
+    def __init__(self, store: Store, manifest: Manifest, limit: float = math.inf) -> None:
+        """It holds about `limit` entries of commits at most, those with the lowest sequence numbers."""
+        self.manifest = manifest  # it follows an upgrade, so take it after `refresh`
         self._store = store
-        self._manifest = manifest
         self._keys = manifest.keys
+        self._limit = limit
         self._state = CatalogState()
         self._lock = PerProcess(new_lock)
         self._warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Catalog, (self._store, self._manifest)
+        return Catalog, (self._store, self.manifest, self._limit)
 
     def refresh(self) -> CatalogState:
-        """A state that holds every commit made before this call."""
+        """A state that holds every commit and rewind made before this call."""
         with self._lock():
             was_finished = self._state.finished
             self._catch_up()
@@ -41,29 +58,57 @@ class Catalog:
                 self._catch_up()  # a writer may have been listed just before the last commits that preceded `finish`
             return self._state
 
+    def timeline(self) -> Timeline:
+        """As of now, without a look at the commits."""
+        listing = self._list()
+        self._follow_upgrade(listing)
+        return read_timeline(self._store, self._keys, listing.attempts, self._state.timeline)
+
     def _catch_up(self) -> None:
         # gc removes only what a checkpoint covers. So if the newest checkpoint is still the same after we have read
         # the commits, none was removed under us, and a file that was missing is lost.
-        heads, writers = self._list_run()
+        listing = self._list()
         while True:
             state, failure = self._state, None
             skipped: list[int] = []
             try:
-                state = self._from_newest_checkpoint(heads, skipped)
-                unsealed = [writer for writer in writers if not state.cursor(writer).sealed]
-                if not unsealed and not skipped:
+                state, is_certain = self._with_new_commits(self._starting_point(listing, skipped), listing)
+                if is_certain and not skipped and self._highest_attempt(state) <= state.attempt:
                     break
-                state = state.after(self._read_commits(self._new_commits(state, unsealed)))
             except MissingObjectError as error:
                 failure = error
-            before, (heads, writers) = heads, self._list_run()
-            if heads[-1:] == before[-1:] and unfinished_heads(self._store, self._keys, skipped) == skipped:
+            before, listing = listing.heads, self._list()
+            if listing.heads[-1:] == before[-1:] and unfinished_heads(self._store, self._keys, skipped) == skipped:
                 if failure:
                     raise failure
+                state = state.under(read_timeline(self._store, self._keys, listing.attempts, state.timeline))
+                if (attempt := self._highest_attempt(state)) > state.attempt:
+                    raise FormatError(f"{self._store.locate(self._keys.attempt(attempt))} is missing or cut short")
                 break
         if not self._state.cursors:
-            self._check_nothing_is_lost(state, heads, writers)
-        self._state = state.under(read_timeline(self._store, self._manifest, self._names, self._state.timeline))
+            self._check_nothing_is_lost(state, listing.heads, listing.writers)
+        self._follow_upgrade(listing)  # last, so that a manifest of version 1 comes only with commits of version 1
+        self._state = state
+
+    def _starting_point(self, listing: Listing, skipped: list[int]) -> CatalogState:
+        """The newest checkpoint and timeline, read side by side."""
+        known = self._state.timeline
+        from_checkpoint = partial(self._from_newest_checkpoint, listing.heads, skipped)
+        if max(listing.attempts, default=0) <= known.attempt:
+            return from_checkpoint().under(known)
+        reads: list[Callable[[], Any]] = [from_checkpoint]
+        reads.append(partial(read_timeline, self._store, self._keys, listing.attempts, known))
+        return CatalogState.under(*parallel_map(operator.call, reads))
+
+    def _highest_attempt(self, state: CatalogState) -> int:
+        """Among what is new in this state. An attempt's file is put before anything is stored under it."""
+        seen = len(self._state.commits) if state.checkpoint is self._state.checkpoint else 0
+        attempts = [pc.max(item.entries["attempt"]).as_py() or 0 for item in state.commits[seen:]]
+        return max([*attempts, state.checkpoint.head.attempt if state.checkpoint else 0])
+
+    def _follow_upgrade(self, listing: Listing) -> None:
+        if listing.upgraded and self.manifest.format_version == 1:
+            self.manifest = current_manifest(self._store, self.manifest)
 
     def _from_newest_checkpoint(self, heads: list[int], skipped: list[int]) -> CatalogState:
         """The state to go on from. The numbers of newer checkpoints whose head is unfinished are added to `skipped`."""
@@ -81,30 +126,50 @@ class Catalog:
         if state.checkpoint is None and (gaps or heads):
             for name in self._store.list_names(self._keys.area("checkpoints"), self._keys.uid):
                 if (number := keys.parse_checkpoints_file(name)) and self._has_unknown_writers(name, state):
-                    now, _ = self._list_run()
+                    now = self._list().heads
                     if now == heads and unfinished_heads(self._store, self._keys, heads) == heads:
                         cause = "damaged: it is cut short" if heads else "missing"
                         raise FormatError(f"{self._locate_head(number)} is {cause}")
         if gaps:
-            logger.warning("run %r has lost the commits of a writer: see `routelake verify`", self._manifest.name)
+            logger.warning("run %r has lost the commits of a writer: see `routelake verify`", self.manifest.name)
 
     def _has_unknown_writers(self, entries_file: str, state: CatalogState) -> bool:
         """Whether a checkpoint's entries name writers that have left no folder, nor committed since `state`."""
         key = self._keys.area("checkpoints") + entries_file
         with suppress(FormatError, MissingObjectError):  # its compaction died, or lost
             named = parquet.decode(self._store.get(key), commit.SCHEMA, key)["writer"].unique().to_pylist()
-            return bool(set(named).difference(state.cursors, self._list_run()[1]))
+            return bool(set(named).difference(state.cursors, self._list().writers))
         return False
 
     def _locate_head(self, number: int) -> str:
         return self._store.locate(self._keys.checkpoint(number))
 
-    def _list_run(self) -> tuple[list[int], list[str]]:
-        """The numbers of the checkpoints in order, and the writers."""
-        self._names = names = list_run(self._store, self._manifest)
-        return sorted(filter(None, map(keys.parse_checkpoint, names))), list(filter(keys.is_writer, names))
+    def _list(self) -> Listing:
+        return Listing.read(self._store, self._keys).unless_deleted(self.manifest.name)
 
-    def _new_commits(self, state: CatalogState, writers: list[str]) -> list[tuple[str, int]]:
+    def _with_new_commits(self, state: CatalogState, listing: Listing) -> tuple[CatalogState, bool]:
+        """Also whether gc cannot have hidden any: all that the markers announce were there, and none was listed."""
+        unsealed = [writer for writer in listing.writers if not state.cursor(writer).sealed]
+        unmarked = [writer for writer in unsealed if writer not in listing.markers]
+        last = self._last_listed(state, unmarked) | listing.markers
+        # Commits are put in order, so a listing that skips one raced with it, or the file is lost: read it too.
+        wanted = [
+            (writer, sequence)
+            for writer in unsealed
+            for sequence in range(state.cursor(writer).next_sequence, last.get(writer, -1) + 1)
+        ]
+        commits: list[Commit] = []
+        done, room = 0, self._limit
+        if room < math.inf:
+            wanted.sort(key=lambda place: place[::-1])
+            room -= sum(len(item.entries) for item in state.commits)
+        while done < len(wanted) and room > 0:
+            some = wanted if room == math.inf else wanted[done : done + _COMMITS_AT_ONCE]
+            commits += (read := self._read_commits(some, last))
+            done, room = done + len(some), room - sum(len(item.entries) for item in read)
+        return state.after(commits, partial=done < len(wanted)), not unmarked and len(commits) == done
+
+    def _last_listed(self, state: CatalogState, writers: list[str]) -> dict[str, int]:
         folder = self._keys.area("commits")
 
         def list_writer(writer: str) -> list[str]:
@@ -115,19 +180,24 @@ class Catalog:
             found = self._store.list_keys(folder)
         else:
             found = [key for listing in parallel_map(list_writer, writers) for key in listing]
-        last = dict(filter(None, map(keys.parse_commit, found)))
-        # Commits are put in order, so a listing that skips one raced with it, or the file is lost: read it too.
-        return [
-            (writer, sequence)
-            for writer in writers
-            for sequence in range(state.cursor(writer).next_sequence, last.get(writer, -1) + 1)
-        ]
+        return dict(filter(None, map(keys.parse_commit, found)))
 
-    def _read_commits(self, commit_ids: list[tuple[str, int]]) -> list[Commit]:
+    def _read_commits(self, commit_ids: list[tuple[str, int]], last: Mapping[str, int]) -> list[Commit]:
         """Decoded on this thread. That is no slower, and many threads' entries would pin memory in each one's heap."""
-        wanted = [self._keys.commit(*commit_id) for commit_id in commit_ids]
-        last, commits = dict(commit_ids), []
-        for place, key, data in zip(commit_ids, wanted, parallel_map(self._store.get, wanted), strict=True):
+
+        def fetch(place: tuple[str, int]) -> bytes | None:
+            try:
+                return self._store.get(self._keys.commit(*place))
+            except MissingObjectError:
+                if place[1] < last[place[0]]:
+                    raise
+                return None  # its marker comes first
+
+        commits = []
+        for place, data in zip(commit_ids, parallel_map(fetch, commit_ids), strict=True):
+            key = self._keys.commit(*place)
+            if data is None:
+                continue
             if place[1] == last[place[0]] and is_unfinished(self._store, data):
                 if not exists(self._store, self._keys.seal(*place)):
                     self._warn_once(key)

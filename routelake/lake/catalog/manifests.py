@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from routelake.errors import FormatError
+from routelake.errors import FormatError, NotFoundError
 from routelake.lake.format import keys
 from routelake.lake.format.manifest import Manifest, lacks_its_end
 from routelake.lake.store import MissingObjectError, Store
@@ -53,6 +53,14 @@ def create_manifest(store: Store, wanted: Manifest) -> Manifest | None:
 def is_deleted(store: Store, manifest: Manifest) -> bool:
     current = read_manifest(store, manifest.keys.folder)
     return current is None or current.uid != manifest.uid
+
+
+def current_manifest(store: Store, opened: Manifest) -> Manifest:
+    """That of a run which was opened earlier, and may have been upgraded or deleted since."""
+    current = read_manifest(store, opened.keys.folder)
+    if current is None or current.uid != opened.uid:
+        raise NotFoundError(f"run {opened.name!r} is no longer in {store.url}")
+    return opened if current.format_version == opened.format_version else current
 
 
 def _has_commits(store: Store, folder: str) -> bool:

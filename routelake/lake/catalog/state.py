@@ -2,7 +2,8 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -59,11 +60,13 @@ class CatalogState:
         self.commits: tuple[Commit, ...] = ()
         self.cursors: Mapping[str, Cursor] = checkpoint.head.cursors if checkpoint else {}
         self.timeline = Timeline()
+        self.partial = False  # a catalog with a limit has left out later commits
         self._finished_attempt = checkpoint.head.attempt if checkpoint and checkpoint.head.finished else -1
         self._index = PerProcess(_Index)  # at a fork it may be half-way through an update
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("everything", "unsettled", "metrics")}
+        """Without the cached properties and their locks."""
+        return {name: getattr(self, name) for name in vars(CatalogState())}
 
     @property
     def attempt(self) -> int:
@@ -81,10 +84,11 @@ class CatalogState:
     def cursor(self, writer: str) -> Cursor:
         return self.cursors.get(writer, Cursor())
 
-    def after(self, new: Sequence[Commit]) -> "CatalogState":
-        if not new:
+    def after(self, new: Sequence[Commit], partial: bool = False) -> "CatalogState":
+        if not new and partial == self.partial:
             return self
         state = self._copy()
+        state.partial = partial
         state.commits = (*self.commits, *new)
         state.cursors = dict(self.cursors) | {
             writer: _cursor_after(item) for writer, item in {item.writer: item for item in new}.items()
@@ -105,7 +109,12 @@ class CatalogState:
 
     def as_of(self, attempt: int) -> "CatalogState":
         """The run as that attempt left it, less what has been deleted since. It makes no call."""
-        return self.under(self.timeline.until(attempt))
+        return self if attempt >= self.attempt else self._as_of(attempt)
+
+    @cached_property
+    def _as_of(self) -> Callable[[int], "CatalogState"]:
+        """A view is kept, so that what it has worked out lasts until the next commit."""
+        return lru_cache(1)(partial(_until, self._copy()))
 
     def entries_of(self, request_ids: Collection[str]) -> pa.Table:
         """The live entries of these requests."""
@@ -150,3 +159,7 @@ class CatalogState:
 
     def _checkpointed(self, request_ids: set[str]) -> list[pa.Table]:
         return self.checkpoint.entries_of(request_ids) if self.checkpoint else []
+
+
+def _until(state: CatalogState, attempt: int) -> CatalogState:
+    return state.under(state.timeline.until(attempt))

@@ -80,6 +80,11 @@ def encode(writer: str, sequence: int, entries: Sequence[Mapping[str, Any]], ver
     return parquet.encode(schema, [table], use_dictionary=False, write_statistics=False)
 
 
+def upgrade_notice(writer: str) -> bytes:
+    """A commit of a kind that no reader knows. One that comes upon it tells its user to upgrade routelake."""
+    return encode(writer, 0, [{"kind": "format version 2"}])
+
+
 def decode(writer: str, sequence: int, data: bytes, location: str) -> Commit:
     entries = parquet.decode(data, SCHEMA, location)
     kinds = frozenset(entries["kind"].unique().to_pylist())

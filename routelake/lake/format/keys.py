@@ -16,9 +16,10 @@ RUNS = "runs/"
 DATA_AREAS = ("tokens", "expert_load", "checkpoints")
 BOOKKEEPING = "bookkeeping"  # small files for writers and upkeep, which no reader needs
 SEALS, REVISIONS, DELETES, SKIPPED = "seals", "revisions", "deletes", "skipped"
+ANY_SEQUENCE = 10**10 - 1  # in the marker of a writer whose folder readers have to list
 
 _MAX_ESCAPED = 200  # with "request=" in front, within the 255 bytes that file systems allow a name
-_WRITER = r"[0-9a-f]{8}-\d{8}-[0-9a-f]{12}"
+_WRITER = r"[0-9a-f]{8}-(?!0{8})\d{8}-[0-9a-f]{12}"
 _COMMIT = re.compile(rf"(?:.*/)?({_WRITER})/(\d{{10}})\.parquet")
 _WRITERS_FILE = re.compile(rf"(?:.*/)?({_WRITER})-(\d{{10}})\.parquet")
 _CHECKPOINT = re.compile(r"(?:.*/)?[0-9a-f]{8}-checkpoint-(\d{10})\.parquet")
@@ -29,6 +30,7 @@ _REVISION = re.compile(rf".*/{REVISIONS}/[0-9a-f]{{8}}-(\d{{19}})-{_WRITER}")
 _DELETION = re.compile(rf".*/{DELETES}/[0-9a-f]{{8}}-\d{{20}}-[0-9a-f]{{12}}\.parquet")
 _SKIPPED = re.compile(rf".*/{SKIPPED}/[0-9a-f]{{8}}-(\d{{10}})")
 _ATTEMPT = re.compile(r"(?:.*/)?[0-9a-f]{8}-attempt-(\d{10})\.parquet")
+_MARKER = re.compile(rf"(?:.*/)?({_WRITER})-at-(\d{{10}})")
 _PARTITION = re.compile(r"request_bucket=\d+|request=.+")
 _TOMBSTONE = re.compile(r"([0-9a-f]{8})-deleted")
 
@@ -82,6 +84,11 @@ def parse_writers_file(key: str) -> tuple[str, int] | None:
 def parse_writers_folder(key: str) -> str | None:
     """The writer in whose folder of commits this file lies."""
     return match[1] if (match := _WRITERS_FOLDER.fullmatch(key)) else None
+
+
+def parse_marker(key: str) -> tuple[str, int] | None:
+    """The commit that a writer has made, or is about to make."""
+    return _writer_and_sequence(_MARKER.fullmatch(key))
 
 
 def parse_seal(key: str) -> tuple[str, int] | None:
@@ -167,6 +174,10 @@ class RunKeys:
             return key == self.checkpoint(number)
         if number := parse_attempt(key):
             return key == self.attempt(number)
+        if marked := parse_marker(key):
+            return marked[0].startswith(self.uid) and key == self.marker(*marked)
+        if key == self.upgrade_notice:
+            return True
         stem = key.rpartition("/")[2].removesuffix(".parquet")
         if not (stem.startswith(self.uid) and (parse_writers_file(key) or parse_checkpoints_file(key))):
             return False
@@ -189,12 +200,20 @@ class RunKeys:
     def checkpoint(self, number: int) -> str:
         return f"{self.area('commits')}{self.uid}-checkpoint-{number:010d}.parquet"
 
+    def marker(self, writer: str, sequence: int) -> str:
+        return f"{self.area('commits')}{writer}-at-{sequence:010d}"
+
     @property
-    def attempts_prefix(self) -> str:
-        return f"{self.uid}-attempt-"
+    def upgrader(self) -> str:
+        """Only release 0.1.0 takes this for a writer. So no checkpoint covers its commit, and that release reads it."""
+        return f"{self.uid}-{0:08d}-{2:012d}"
+
+    @property
+    def upgrade_notice(self) -> str:
+        return self.commit(self.upgrader, 0)
 
     def attempt(self, number: int) -> str:
-        return f"{self.area('commits')}{self.attempts_prefix}{number:010d}.parquet"
+        return f"{self.area('commits')}{self.uid}-attempt-{number:010d}.parquet"
 
     def writers_stem(self, writer: str, sequence: int) -> str:
         return f"{writer}-{sequence:010d}"

@@ -27,6 +27,7 @@ from routelake.lake.store import MissingObjectError, Store, StoredObject
 from routelake.lake.store.base import is_temporary
 from routelake.lake.threads import parallel_map
 from routelake.lake.upkeep.lost_commits import lost_commits
+from routelake.lake.write.markers import put_fence
 
 logger = logging.getLogger("routelake")
 
@@ -148,6 +149,11 @@ class _LiveRun:
                 cursor = cursors.get(place[0], Cursor())
                 never_committed = cursor.sealed and place[1] >= cursor.next_sequence - cursor.fenced
                 return never_committed or (is_covered(*place) and key not in self._referred)
+            if place := keys.parse_marker(key):
+                cursor = cursors.get(place[0], Cursor())
+                return place[1] < cursor.next_sequence - 1 or (
+                    cursor.sealed and is_garbage(self._last(place[0], cursor))
+                )
             if place := keys.parse_seal(key):
                 return is_covered(*place)
             if keys.parse_revision(key):
@@ -157,6 +163,9 @@ class _LiveRun:
             return (keys.parse_checkpoint(key) or keys.parse_skipped(key) or self._number) < self._number
 
         return [item for key, item in self._objects.items() if item.modified <= self._cutoff and is_garbage(key)]
+
+    def _last(self, writer: str, cursor: Cursor) -> str:
+        return self._keys.commit(writer, cursor.next_sequence - 1)
 
     def _idle_writers(self, state: CatalogState) -> set[str]:
         """Those that are not sealed, and have written nothing since the cutoff.
@@ -178,7 +187,7 @@ class _LiveRun:
     def _fence(self, writer: str, sequence: int) -> None:
         key = self._keys.commit(writer, sequence)
         data = commit.encode(writer, sequence, [{"kind": Kind.FENCE}], self._manifest.version)
-        if not self._store.put_if_absent(key, data) and key in self._objects:
+        if not put_fence(self._store, self._catalog.manifest, writer, sequence) and key in self._objects:
             with suppress(MissingObjectError):
                 if not self._store.get(key):
                     self._store.put(key, data)

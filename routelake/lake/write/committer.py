@@ -4,24 +4,25 @@ import logging
 import operator
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from itertools import compress
 from typing import Any
 
-from routelake.errors import NotFoundError, StorageError
-from routelake.lake.catalog.manifests import is_deleted
-from routelake.lake.catalog.rewinds import current_timeline
+from routelake.errors import StorageError
+from routelake.lake.catalog.listing import Listing
+from routelake.lake.catalog.manifests import current_manifest
 from routelake.lake.format import commit, keys
 from routelake.lake.format.commit import Kind
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.segment import Segment
-from routelake.lake.format.timeline import Timeline
 from routelake.lake.format.token_file import TokenFile
 from routelake.lake.store import Store
 from routelake.lake.threads import parallel_map
+from routelake.lake.write.attempts import WriterAttempts
 from routelake.lake.write.batch_encoding import Batch, Encoded, encode_files
+from routelake.lake.write.markers import Markers, put_fence
 from routelake.lake.write.outdated import Outdated, SpooledSegments
 
 logger = logging.getLogger("routelake")
@@ -49,16 +50,23 @@ class Committer:
         self._writer = ""
         self._sequence = 0
         self._revision_key = ""  # the last that this writer id has claimed
-        self._begun: list[tuple[str, datetime]] = []  # the segments whose files may be on their way for this number
+        self._begun: list[
+            tuple[str, datetime, int | None]
+        ] = []  # the segments whose files may be on their way for this number
         self._outdated = Outdated(store, manifest)
-        self._timeline = Timeline()
+        self._attempts = WriterAttempts(store, manifest)
+        self._markers = Markers(store, self._keys, "")
+
+    @property
+    def manifest(self) -> Manifest:
+        """As of the last commit, so it follows an upgrade."""
+        return self._manifest
 
     def current_attempt(self) -> int | None:
         """The run's, for a writer that is being opened. None if the store is out of reach."""
         with suppress(StorageError):
-            if self._manifest.format_version > 1:
-                self._timeline = current_timeline(self._store, self._manifest, self._timeline)
-            return self._timeline.attempt
+            self._look()
+            return self._attempts.timeline.attempt
         return None
 
     def encode(self, batch: Batch) -> Encoded:
@@ -78,14 +86,18 @@ class Committer:
             batch = self._without_outdated(batch, spooled, adopted)
             if not batch.segments and not batch.entries:  # a commit needs an entry, and this one harms nobody
                 return Committer(self._store, self._manifest).prepare(Batch(entries=[{"kind": Kind.SEAL}]))
-        segments = [(segment.info.request_id, segment.info.captured_at) for segment in batch.segments]
+        batch = self._with_known_attempts(batch, adopted)
+        segments = [(each.info.request_id, each.info.captured_at, each.info.attempt) for each in batch.segments]
         # A put that timed out may still land, so its key must never be given other rows.
         if not self._writer or self._begun not in ([], segments):
-            self._writer = self._keys.next_writer(self._store.list_names(self._keys.area("commits"), self._keys.uid))
+            self._writer = self._keys.next_writer(self._look().writers)
             self._sequence, self._revision_key = 0, ""
+            self._markers = Markers(self._store, self._keys, self._writer)
         self._begun = segments
         encoded, stem = self.encode(batch), self._keys.writers_stem(self._writer, self._sequence)
         jobs: list[Callable[[], Any]] = [self._check_run]
+        if self._manifest.format_version > 1:
+            jobs.append(self._mark)
         kinds = {entry["kind"] for entry in batch.entries}
         if kinds & _REVISED:
             jobs.append(self._claim_revision)
@@ -100,9 +112,12 @@ class Committer:
             place = shared | vars(TokenFile.describe(key, file.data))
             places |= {segment: place | {"segment_row": row} for segment, row in file.first_rows.items()}
         parallel_map(operator.call, jobs)
+        self._mark()  # it makes a call only if the run has just been upgraded
         entries: list[Mapping[str, Any]] = [vars(segment.info) | places[segment] for segment in batch.segments]
         revision = {commit.REVISION: keys.parse_revision(self._revision_key)}
         entries += [{**entry, **revision} if entry["kind"] in _REVISED else entry for entry in batch.entries]
+        if not adopted:
+            self._attempts.warn_if_superseded(entries)
         data = commit.encode(self._writer, self._sequence, entries, self._manifest.version)
         return Prepared(self._writer, self._sequence, data, Kind.SEAL in kinds)
 
@@ -115,10 +130,12 @@ class Committer:
         key, data = self._keys.commit(*place), prepared.data
         if spooled and any(self._outdated.deleted(commit.decode(*place, data, key).entries.to_pylist(), spooled)):
             # It may have landed, or be on its way. A fence settles that.
-            self._store.put_if_absent(key, commit.encode(*place, [{"kind": Kind.FENCE}], self._manifest.version))
+            put_fence(self._store, self._manifest, *place)
             landed = self._store.get(key) == data or self._outdated.has_landed(*place)
         else:  # The same bytes at the key mean that only a reply was lost.
-            landed = self._store.put_if_absent(key, data) or self._store.get(key) == data
+            calls: list[Callable[[], Any]] = [partial(self._store.put_if_absent, key, data)]
+            calls += [self._markers.remove_old] if self._markers.has_old else []
+            landed = parallel_map(operator.call, calls)[0] or self._store.get(key) == data
         if prepared.writer == self._writer:
             self._writer, self._sequence = (self._writer if landed else ""), self._sequence + 1
             self._begun = []
@@ -160,5 +177,32 @@ class Committer:
             self._revision_key = key
 
     def _check_run(self) -> None:
-        if is_deleted(self._store, self._manifest):
-            raise NotFoundError(f"run {self._manifest.name!r} is no longer in {self._store.url}")
+        self._manifest = current_manifest(self._store, self._manifest)
+
+    def _mark(self) -> None:
+        if self._manifest.format_version > 1:
+            self._markers.put(self._sequence)
+            self._attempts.check_now_and_then()
+
+    def _look(self) -> Listing:
+        listing = Listing.read(self._store, self._keys)
+        if listing.upgraded and self._manifest.format_version == 1:
+            self._check_run()
+        self._attempts.learn(listing)
+        return listing
+
+    def _with_known_attempts(self, batch: Batch, adopted: bool) -> Batch:
+        def are_known() -> bool:
+            entries = [vars(segment.info) for segment in batch.segments] + batch.entries
+            return all(map(self._attempts.is_known, entries))
+
+        def settled(entry: Mapping[str, Any]) -> dict[str, int]:
+            return {"attempt": self._attempts.of(entry, adopted)} if "attempt" in entry else {}
+
+        if are_known():
+            return batch
+        self._look()
+        if are_known():
+            return batch
+        segments = [replace(each, info=replace(each.info, **settled(vars(each.info)))) for each in batch.segments]
+        return Batch(segments, [{**entry, **settled(entry)} for entry in batch.entries])

@@ -47,7 +47,7 @@ class Writer:
         self._pid = os.getpid()
         where = run._store, run._manifest
         folder = spool.default_folder() if spool_folder is None else Path(spool_folder)
-        committer = Committer(*where)
+        self._committer = committer = Committer(*where)
         self._attempt = committer.current_attempt()
         self._queue = BatchQueue(run.name, committer, spool.Spool(folder, *where), limits)
         exit_flush.watch(self._queue, handle_sigterm)
@@ -69,7 +69,7 @@ class Writer:
         if metadata.get("attempt") is None:
             metadata["attempt"] = self._attempt
         try:
-            segment = build_segment(self.run._manifest, request_id, token_ids, experts, self._source, **metadata)
+            segment = build_segment(self._committer.manifest, request_id, token_ids, experts, self._source, **metadata)
         except InputError as error:
             raise InputError(f"request {request_id!r}: {error}") from None
         queue = self._own_queue()
@@ -95,7 +95,7 @@ class Writer:
             for name, value in values.items()
         ]
         entry = entry | {"annotations": numbers, "captured_at": datetime.now(UTC), "attempt": self._attempt}
-        self.run._manifest.version.check(entry)
+        self._committer.manifest.version.check(entry)
         self._own_queue().add(entry, _ENTRY_BYTES, reserve=True)
 
     def flush(self, timeout: float | None = None) -> None:

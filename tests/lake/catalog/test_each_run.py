@@ -55,7 +55,7 @@ def test_upkeep_of_all_runs_goes_on_past_a_bad_one_and_then_fails(lake, tmp_path
     for command, done in [
         (["verify"], "Run 'good': 6 files checked, 0 damaged"),
         (["compact"], "Run 'good': 2 commits into the checkpoint"),
-        (["gc", "--grace", 0], "Removed 7 files"),
+        (["gc", "--grace", 0], "Removed 8 files"),
     ]:
         ended = routelake_cli(*command, tmp_path)
         assert (ended.status, done in ended.out, "run 'bad'" in ended.err) == (1, True, True), ended

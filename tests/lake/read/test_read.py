@@ -120,7 +120,7 @@ def test_a_run_can_be_pickled_and_forked(s3_url):
     assert run.request_ids() == ["a", "b"]
 
 
-def test_a_poll_lists_only_the_writers_that_are_still_open(tmp_path):
+def test_a_poll_is_one_listing(tmp_path):
     lake = routelake.Lake(tmp_path)
     run = lake.create_run("run", SHAPE)
     for number in range(20):
@@ -131,7 +131,7 @@ def test_a_poll_lists_only_the_writers_that_are_still_open(tmp_path):
         assert len(run.request_ids()) == 21
         with calls_to(lake) as calls:
             assert not run.finished
-    assert [method for method, *_ in calls] == ["list_names", "list_keys", "list_names"]
+    assert [method for method, *_ in calls] == ["list_names"]
     run.finish()
     assert run.finished
 

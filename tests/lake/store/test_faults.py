@@ -132,7 +132,7 @@ def test_listings_are_read_to_their_last_page(lake):
             writer.flush()
     assert len(lake.run("run").request_ids()) == 10
     run.compact()
-    assert len(lake.gc(grace=0).files) == 10 + 10 + 6 + 11 - 1  # token files, rollups, receipts, commits but one
+    assert len(lake.gc(grace=0).files) == 10 + 10 + 6 + 10 + 5  # token files, rollups, receipts, commits, markers
     assert len(lake.run("run").get_many(run.request_ids())) == 10
 
 

@@ -47,7 +47,7 @@ def test_a_store_that_ignores_the_condition_gets_no_run_and_no_commit(monkeypatc
             writer.append("a", tokens(6), rows(5))
             with pytest.raises(StorageError, match=r"has no conditional put.*the data is in the spool"):
                 writer.flush()
-            assert not [key for key in server.objects if "/commits/" in key or "other" in key]
+            assert not [key for key in server.objects if ("/commits/" in key and "-at-" not in key) or "other" in key]
             server.ways = Ways()
         assert (lake.run("run").request_ids(), files_in(spool_folder)) == (["a"], [])
 
