@@ -14,7 +14,11 @@ from routelake.lake.catalog.parts import whole_segments
 from routelake.lake.catalog.state import CatalogState
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.lake import Lake
+from routelake.lake.read.fetching import read_plans
+from routelake.lake.read.identity import Mark, beginning_of, is_another, uid_of
 from routelake.lake.read.live_rollups import LiveRollups
+from routelake.lake.read.locating import plans_of
+from routelake.lake.read.plan import PackedPlans, Plan, checked_plans, split_plans
 from routelake.lake.read.ranged_fetch import Fetcher, files_of
 from routelake.lake.read.snapshot import Snapshot, check_positions
 from routelake.lake.run import Run
@@ -31,22 +35,32 @@ __all__ = [
     "CompactReport",
     "Fetcher",
     "LiveRollups",
+    "Mark",
     "Merged",
+    "PackedPlans",
+    "Plan",
     "Snapshot",
     "TaskRunner",
     "VerifyReport",
+    "beginning_of",
     "check_positions",
+    "checked_plans",
     "column",
     "compact_with",
     "empty_snapshot",
     "files_of",
     "gc_each_run",
+    "is_another",
     "is_deleted",
     "locally",
     "manifest_of",
+    "plans_of",
+    "read_plans",
     "read_runs",
     "snapshot_of",
+    "split_plans",
     "store_of",
+    "uid_of",
     "verify_with",
     "whole_segments",
 ]

@@ -59,12 +59,13 @@ def fetch(
     listed = checked_plans(plans, validation.flag("missing_ok", missing_ok))
     slices = check_positions(positions, len(listed))
     layers = list(layers) if isinstance(layers, Iterable) else layers
-    by_origin: dict[Origin, list[int]] = defaultdict(list)
+    by_run: dict[tuple[str | None, str], list[int]] = defaultdict(list)
     for index, plan in enumerate(listed):
         if plan is not None:
-            by_origin[plan._origin].append(index)
+            by_run[plan._origin.url, plan._origin.uid].append(index)
     routings: list[Routing | None] = [None] * len(listed)
-    for origin, indices in by_origin.items():
+    for indices in by_run.values():
+        origin = listed[indices[0]]._origin
         chosen = check_layers(layers, origin.shape, origin.run)
         results = read_plans(_fetcher_for(origin, lake), [(listed[index], slices[index]) for index in indices], chosen)
         for index, result in zip(indices, results, strict=True):
@@ -80,22 +81,20 @@ def fetch(
 def read_plans(
     fetcher: Fetcher, wanted: Sequence[tuple[Plan, slice]], layers: tuple[int, ...]
 ) -> list[Routing | RouteLakeError]:
-    """Plans of one origin. A request that is gone, or a conflict, gives its error and costs the others nothing."""
+    """Plans of one run. A request that is gone, or a conflict, gives its error and costs the others nothing."""
     if not wanted:
         return []
-    origin = wanted[0][0]._origin
-    located = {id(plan._map): plan._map for plan, _ in wanted}
-    current = located
+    maps = {plan: plan._map for plan, _ in wanted}
     while True:
-        live = [(current[id(plan._map)], part) for plan, part in wanted if id(plan._map) in current]
+        live = [(maps[plan], part) for plan, part in wanted if plan in maps]
         try:
-            results = iter(assembly.read_each(fetcher, origin.shape, live, layers))
+            results = iter(assembly.read_each(fetcher, wanted[0][0].shape, live, layers))
             break
         except FormatError:
-            before, current = current, relocated(fetcher, origin, located)
-            if current == before:
+            before, maps = maps, relocated(fetcher, list(maps))
+            if maps == before:
                 raise
-    return [next(results) if id(plan._map) in current else _gone(plan) for plan, _ in wanted]
+    return [next(results) if plan in maps else _gone(plan) for plan, _ in wanted]
 
 
 def _gone(plan: Plan) -> NotFoundError:

@@ -26,10 +26,8 @@ def plans_of(snapshot: Snapshot, request_ids: Iterable[str]) -> dict[str, Plan]:
     wanted = set(request_ids)
 
     def read(newest: Snapshot) -> dict[str, Plan]:
-        manifest = newest.manifest
-        origin = Origin(
-            Origin.public(newest.store.url), manifest.name, manifest.uid, newest.state.attempt, manifest.shape
-        )
+        manifest, url = newest.manifest, Origin.public(newest.store.url)
+        origin = Origin(manifest.shape, url, manifest.name, manifest.uid, newest.state.attempt)
         return {request_id: Plan(origin, request) for request_id, request in newest.maps(wanted).items()}
 
     return snapshot.surviving_gc(read)

@@ -3,10 +3,10 @@
 import pickle
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass
-from functools import lru_cache
-from itertools import pairwise
+from functools import cache, lru_cache
+from itertools import islice, pairwise
 from typing import Any
 
 from routelake.errors import InputError
@@ -14,6 +14,8 @@ from routelake.lake.format.token_file import TokenFile
 from routelake.lake.read.request_map import RequestMap, Span, Stretch
 from routelake.lake.shape import ModelShape
 from routelake.validation import whole_number
+
+_BLOCK_PLANS = 32
 
 # An fsspec URL may hold a password before its host, or a token in its query.
 _MAY_HOLD_A_SECRET = re.compile(r"(?!s3://|/).*(://[^/@]*:.*@|\?)", re.DOTALL)
@@ -23,11 +25,11 @@ _MAY_HOLD_A_SECRET = re.compile(r"(?!s3://|/).*(://[^/@]*:.*@|\?)", re.DOTALL)
 class Origin:
     """The run that plans were made from."""
 
+    shape: ModelShape
     url: str | None  # None if it may hold a secret
     run: str
     uid: str
     attempt: int
-    shape: ModelShape
 
     @staticmethod
     def public(url: str) -> str | None:
@@ -62,6 +64,10 @@ class Plan:
         return self._map.group
 
     @property
+    def episode(self) -> str | None:
+        return self._map.episode
+
+    @property
     def run(self) -> str:
         return self._origin.run
 
@@ -78,22 +84,55 @@ class Plan:
         return f"Plan({self.request_id!r} of run {self.run!r}, {self.num_tokens} tokens, complete={self.complete})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As plain tuples, compressed: plans often travel one by one, and a request's turns repeat much text."""
-        origin, request = self._origin, self._map
-        stretches = [tuple(each._replace(file=astuple(each.file))) for each in request.stretches]  # type: ignore[arg-type]
-        values = request._replace(stretches=stretches, spans=list(map(tuple, request.spans)))  # type: ignore[arg-type]
-        return _unpacked, (zlib.compress(pickle.dumps((astuple(origin), tuple(values))), 1),)
+        return _only_plan, (_packed([self]),)
 
 
-def _unpacked(data: bytes) -> Plan:
-    (url, run, uid, attempt, shape), values = pickle.loads(zlib.decompress(data))
-    request = RequestMap(*values)
-    stretches = [each._replace(file=TokenFile(*each.file)) for each in map(Stretch._make, request.stretches)]  # type: ignore[misc]
-    request = request._replace(stretches=stretches, spans=list(map(Span._make, request.spans)))
-    return Plan(Origin(url, run, uid, attempt, _shape(*shape)), request)
+class PackedPlans:
+    """Many plans, in about 50 bytes each. Forked workers share those bytes, where they would each copy objects."""
+
+    def __init__(self, plans: Iterable[Plan]) -> None:
+        left = iter(plans)
+        self._blocks = [_packed(block) for block in iter(lambda: list(islice(left, _BLOCK_PLANS)), [])]
+
+    def __iter__(self) -> Iterator[Plan]:
+        return (_plan(*values) for block in self._blocks for values in _values(block))
+
+    def take(self, indices: Iterable[int]) -> list[Plan]:
+        values = cache(lambda block: _values(self._blocks[block]))
+        return [_plan(*values(index // _BLOCK_PLANS)[index % _BLOCK_PLANS]) for index in indices]
 
 
-_shape = lru_cache(16)(ModelShape)  # its checks take longer than the rest of a plan
+def _packed(plans: list[Plan]) -> bytes:
+    """As plain tuples, compressed: plans often travel one by one, and a request's turns repeat much text."""
+    origins = {id(plan._origin): plan._origin for plan in plans}
+    plain = {key: astuple(origin) for key, origin in origins.items()}
+    values = []
+    for plan in plans:
+        request: Any = plan._map
+        stretches = [tuple(each._replace(file=(*vars(each.file).values(),))) for each in request.stretches]
+        request = request._replace(stretches=stretches, spans=list(map(tuple, request.spans)))
+        values.append((plain[id(plan._origin)], tuple(request)))
+    return zlib.compress(pickle.dumps(values), 1)
+
+
+def _values(packed: bytes) -> Any:
+    return pickle.loads(zlib.decompress(packed))
+
+
+def _only_plan(packed: bytes) -> Plan:
+    return _plan(*_values(packed)[0])
+
+
+def _plan(origin: tuple[Any, ...], values: tuple[Any, ...]) -> Plan:
+    request: Any = RequestMap(*values)
+    stretches: Any = map(Stretch._make, request.stretches)
+    stretches = [each._replace(file=TokenFile(*each.file)) for each in stretches]
+    return Plan(_origin(*origin), request._replace(stretches=stretches, spans=list(map(Span._make, request.spans))))
+
+
+@lru_cache(16)  # a shape's checks take longer than the rest of a plan
+def _origin(shape: tuple[Any, ...], *others: Any) -> Origin:
+    return Origin(ModelShape(*shape), *others)
 
 
 def checked_plans(plans: Any, none_ok: bool) -> list[Any]:

@@ -8,11 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch.distributed as distributed
 from numpy.typing import NDArray
 
-from routelake.errors import InputError
-from routelake.validation import whole_number
+from routelake.train.data.ranks import Ranks
 
 Units = NDArray[np.int64]
 
@@ -20,21 +18,11 @@ _BLOCKS_PER_WINDOW = 16
 
 
 @dataclass(frozen=True)
-class Ranks:
-    rank: int
-    size: int
-    collective: bool  # they are those of torch.distributed's default group, which they may talk through
+class Neighbours:
+    """How the units lie in the files."""
 
-    @classmethod
-    def of(cls, rank: int | None, world_size: int | None) -> "Ranks":
-        if rank is None and world_size is None:
-            if distributed.is_available() and distributed.is_initialized():
-                return cls(distributed.get_rank(), distributed.get_world_size(), distributed.get_world_size() > 1)
-            return cls(0, 1, False)
-        if rank is None or world_size is None:
-            raise InputError("give both rank and world_size, or neither to take them from torch.distributed")
-        size = whole_number("world_size", world_size, 1)
-        return cls(whole_number("rank", rank, 0, size - 1), size, False)
+    places: Units  # of each unit, counted along one file after another
+    block: int  # units that are worth fetching together
 
 
 @dataclass(frozen=True)
@@ -45,6 +33,7 @@ class Schedule:
     drop_last: bool
     window: int  # batches that a rank fetches at once
     seed: int | None  # None for no shuffle
+    neighbours: Neighbours | None = None  # None deals as version 0.1 did, for the states that it saved
 
     @property
     def num_batches(self) -> int:
@@ -56,10 +45,14 @@ class Schedule:
         order, sizes, taken = self._order(epoch), self._sizes(), 0
         for first in range(0, len(sizes), self.window):
             window = sizes[first : first + self.window]
-            start = taken + window[:, : self.ranks.rank].sum()
+            dealt, start = order[taken : taken + window.sum()], window[:, : self.ranks.rank].sum()
             ends = np.cumsum(window[:, self.ranks.rank])
-            share = order[start : start + ends[-1]]
-            if self.seed is not None:
+            if self.neighbours and self.seed is None:
+                dealt = dealt[np.argsort(self.neighbours.places[dealt])]
+            share = dealt[start : start + ends[-1]]
+            if self.seed is None:
+                share = np.sort(share)
+            else:
                 share = np.random.default_rng([self.seed, epoch, self.ranks.rank, first + 1]).permutation(share)
             yield from np.split(share, ends[:-1])
             taken += window.sum()
@@ -82,5 +75,8 @@ class Schedule:
         random = np.random.default_rng([self.seed, epoch])
         share = min(self.window * self.batch_size, self.num_units // self.ranks.size)
         block = max(share // _BLOCKS_PER_WINDOW, 1)
+        if self.neighbours:
+            units = self.neighbours.places
+            block = max(block, min(self.neighbours.block, share, self.window * self.batch_size // 2))
         blocks = (units + random.integers(block)) // block  # other neighbours in each epoch
-        return np.argsort(random.permutation(blocks[-1] + 1)[blocks], kind="stable")
+        return np.lexsort((units, random.permutation(blocks.max() + 1)[blocks]))

@@ -1,7 +1,7 @@
-"""Choosing requests from the catalog alone, by steps, labels and SQL."""
+"""Choosing requests from the catalog alone, by steps, episodes, labels and SQL."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,13 @@ import pyarrow.compute as pc
 
 from routelake import validation
 from routelake.errors import InputError
-from routelake.lake.internal import Merged, Snapshot
+from routelake.lake.format.commit import among
+from routelake.lake.internal import Merged, Plan, Snapshot, plans_of
 from routelake.validation import whole_number
 
-_ORDER = ("step", "commit_time", "writer", "sequence", "group_id", "request_id")
+ORDER = ("step", "commit_time", "writer", "sequence", "group_id", "request_id")
 _COMPARED_AT_ONCE = 1024  # requests whose turns' token ids are in memory together
+_LOCATED_AT_ONCE = 16_384
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,10 @@ class Selection:
     steps: range | tuple[int, ...] | None
     labels: Mapping[str, tuple[str, ...]]
     where: str | None
+    episodes: tuple[str, ...] | None
 
     @classmethod
-    def of(cls, steps: Any, labels: Any, where: Any) -> "Selection":
+    def of(cls, steps: Any, labels: Any, where: Any, episodes: Any) -> "Selection":
         if steps is not None and not (isinstance(steps, range) and steps.step == 1):
             steps = tuple(whole_number("a step", step) for step in _each(steps))
         if not isinstance(labels, Mapping | None):
@@ -36,33 +39,48 @@ class Selection:
             )
             for name, values in (labels or {}).items()
         }
-        return cls(steps, wanted, None if where is None else validation.text("where", where))
+        if episodes is not None:
+            episodes = tuple(validation.label("an episode", episode) for episode in _each(episodes))
+        return cls(steps, wanted, None if where is None else validation.text("where", where), episodes)
 
-    def apply(self, snapshot: Snapshot, merged: Merged, requests: pa.Table) -> pa.Table:
+    @property
+    def takes_all(self) -> bool:
+        return self == Selection(None, {}, None, None)
+
+    def apply(self, snapshot: Snapshot, merged: Merged, requests: pa.Table, open_too: bool = False) -> pa.Table:
         """The complete ones among `requests` that match: by step, then by commit, group and id.
 
         That is nearly how they lie in the files, and compaction does not change it, because segment ids are permanent.
         """
-        keep = np.asarray(requests["complete"].combine_chunks(), bool).copy()
+        keep = np.asarray(requests["complete"].combine_chunks(), bool) | open_too
         if isinstance(self.steps, range):
             steps = requests["step"].fill_null(-1).to_numpy()
             keep &= (steps >= max(self.steps.start, 0)) & (steps < self.steps.stop)
         elif self.steps is not None:
             keep &= np.isin(requests["step"].fill_null(-1).to_numpy(), self.steps)
+        if self.episodes is not None:
+            keep &= among(requests, "episode", self.episodes)
         for name, values in self.labels.items():
             found = pc.map_lookup(requests["labels"], name, "last")
             keep &= np.asarray(pc.is_in(found, pa.array(values, found.type)).combine_chunks(), bool)
         if self.where is not None:
             keep &= _matches(self.where, snapshot, requests, keep)
         table = _with_origins(merged, requests).filter(keep)
-        return table.sort_by([(name, "ascending") for name in _ORDER])
+        return table.sort_by([(name, "ascending") for name in ORDER])
 
 
 def conflicts_among(snapshot: Snapshot, requests: pa.Table) -> set[str]:
     """It reads the token ids of the requests that have several segments."""
-    ids = requests["request_id"].filter(pc.greater(requests["segments"], 1)).to_pylist()
+    ids = requests["request_id"].filter(requests["joined"]).to_pylist()
     parts = (ids[first : first + _COMPARED_AT_ONCE] for first in range(0, len(ids), _COMPARED_AT_ONCE))
     return {request_id for part in parts for request_id in snapshot.conflicts(part)}
+
+
+def each_plan(snapshot: Snapshot, request_ids: Sequence[str]) -> Iterator[Plan]:
+    """Of those that are there, in this order, with only a bounded number in memory."""
+    for first in range(0, len(request_ids), _LOCATED_AT_ONCE):
+        part = request_ids[first : first + _LOCATED_AT_ONCE]
+        yield from filter(None, map(plans_of(snapshot, part).get, part))
 
 
 def _each(value: Any) -> Iterable[Any]:
@@ -108,7 +126,7 @@ def _matches(where: str, snapshot: Snapshot, requests: pa.Table, candidates: Any
     }
     try:
         with duckdb.connect(config=settings) as connection:
-            connection.register("requests", table.drop_columns("complete"))
+            connection.register("requests", table.drop_columns(["complete", "joined"]))
             chosen = connection.table("requests").filter(where).select("request_id").to_arrow_table()["request_id"]
     except duckdb.Error as error:
         raise InputError(f"where={where!r}: " + " ".join(str(error).split("\n\n")[0].split())) from error

@@ -7,9 +7,9 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from routelake import ConflictError, IncompleteError, InputError, Lake, ModelShape, NotFoundError
-from routelake.lake.internal import Snapshot
 from routelake.lake.store.files import FolderStore
 from routelake.train import Collator, RoutingDataset, collate
+from routelake.train.data.reading import BatchReader
 from tests.train.samples import append, content, ids_of, new_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(multi-threaded|worker processes|set_vital)")
@@ -182,6 +182,8 @@ def fetched(monkeypatch):
     ("lengths", "options", "share"),
     [
         ([400] * 640, {"rank": 3, "world_size": 8}, 0.25),
+        ([256] * 1024, {"rank": 3, "world_size": 16}, 2 / 16),
+        ([256] * 1024, {"rank": 3, "world_size": 8, "shuffle": True}, 2 / 8),
         ([400] * 640, {"layers": range(2, 4)}, 0.4),
         ([65_536] * 2, {"collator": Collator(context_parallel=(1, 4))}, 0.45),
         ([65_536] * 2, {"collator": Collator(max_length=8000)}, 0.2),
@@ -196,8 +198,8 @@ def test_a_rank_fetches_only_its_requests_layers_and_positions(tmp_path, fetched
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_it_fetches_as_many_windows_ahead_as_asked_and_no_more(run, monkeypatch, prefetch):
-    reads, get_many = threading.Semaphore(0), Snapshot.get_many
-    monkeypatch.setattr(Snapshot, "get_many", lambda *args: (get_many(*args), reads.release())[0])
+    reads, read = threading.Semaphore(0), BatchReader.read
+    monkeypatch.setattr(BatchReader, "read", lambda *args: (read(*args), reads.release())[0])
     batches = iter(RoutingDataset(run, 2, window_tokens=1, prefetch=prefetch))
     next(batches)
     assert all(reads.acquire(timeout=30) for _ in range(1 + prefetch))

@@ -158,6 +158,18 @@ def test_a_look_does_not_go_over_the_share_of_other_ranks(monkeypatch):
     assert (ids_of(batches), asked) == ([], [])
 
 
+def test_a_look_does_not_go_over_the_backlog_even_after_a_compaction(monkeypatch):
+    run = new_run()
+    write(run, "a1 a2 a3 a4", step=0)
+    batches = iter(Follower(run))
+    next(batches)
+    asked, lookup = [], Snapshot.lookup
+    write(run, "b1", step=1)
+    run.compact()
+    monkeypatch.setattr(Snapshot, "lookup", lambda snapshot, ids: (asked.extend(ids), lookup(snapshot, ids))[1])
+    assert (next(batches).request_ids, set(asked)) == (("a2",), {"a2", "b1"})
+
+
 def test_ranks_that_are_given_share_whole_groups():
     run, names = new_run(), [f"{group}{number}" for group in "abcdefgh" for number in range(2)]
     write(run, " ".join(names))

@@ -2,14 +2,26 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from routelake.train.data.schedule import Ranks, Schedule
+from routelake.train.data.ranks import Ranks
+from routelake.train.data.schedule import Neighbours, Schedule
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
-@given(st.integers(1, 200), st.integers(1, 7), st.integers(1, 9), st.booleans(), st.integers(1, 40), st.booleans())
-def test_ranks_get_equally_many_batches_and_every_unit_once(num_units, batch_size, size, drop_last, window, shuffle):
+@given(
+    st.integers(1, 200),
+    st.integers(1, 7),
+    st.integers(1, 9),
+    st.booleans(),
+    st.integers(1, 40),
+    st.booleans(),
+    st.integers(0, 50),
+)
+def test_ranks_get_equally_many_batches_and_every_unit_once(
+    num_units, batch_size, size, drop_last, window, shuffle, block
+):
+    near = Neighbours(np.random.default_rng(0).permutation(num_units), block) if block % 3 else None
     schedules = [
-        Schedule(num_units, batch_size, Ranks(rank, size, False), drop_last, window, 5 if shuffle else None)
+        Schedule(num_units, batch_size, Ranks(rank, size, False), drop_last, window, 5 if shuffle else None, near)
         for rank in range(size)
     ]
     by_rank = [list(schedule.batches(epoch=1)) for schedule in schedules]
