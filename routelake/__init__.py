@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from routelake.lake.routing import Routing
     from routelake.lake.run import Run
     from routelake.lake.shape import ModelShape
+    from routelake.lake.upkeep.background import Upkeep
     from routelake.lake.upkeep.compact import CompactReport
     from routelake.lake.upkeep.gc import GcReport
     from routelake.lake.upkeep.verify import VerifyReport
@@ -45,6 +46,7 @@ __all__ = [
     "Routing",
     "Run",
     "StorageError",
+    "Upkeep",
     "VerifyReport",
     "Writer",
     "WriterProcess",
@@ -63,6 +65,7 @@ _HOMES = {
     "Plan": "routelake.lake.read.plan",
     "Routing": "routelake.lake.routing",
     "Run": "routelake.lake.run",
+    "Upkeep": "routelake.lake.upkeep.background",
     "VerifyReport": "routelake.lake.upkeep.verify",
     "Writer": "routelake.lake.write.writer",
     "WriterProcess": "routelake.lake.write.writer_process",

@@ -26,6 +26,7 @@ COMMANDS = [
     "coactivation",
     "compare",
     "check",
+    "upkeep",
     "verify",
     "compact",
     "delete",

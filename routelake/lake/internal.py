@@ -25,6 +25,8 @@ from routelake.lake.run import Run
 from routelake.lake.store import Store
 from routelake.lake.upkeep.compact import CompactReport
 from routelake.lake.upkeep.gc import GcReport
+from routelake.lake.upkeep.passes import LakeUpkeep, PassReport, Settings, describe
+from routelake.lake.upkeep.status import UpkeepStatus, read_upkeep_status, stored_bytes
 from routelake.lake.upkeep.task_runner import TaskRunner, locally
 from routelake.lake.upkeep.verify import VerifyReport
 
@@ -34,32 +36,40 @@ __all__ = [
     "ByRun",
     "CompactReport",
     "Fetcher",
+    "LakeUpkeep",
     "LiveRollups",
     "Mark",
     "Merged",
     "PackedPlans",
+    "PassReport",
     "Plan",
+    "Settings",
     "Snapshot",
     "TaskRunner",
+    "UpkeepStatus",
     "VerifyReport",
     "beginning_of",
     "check_positions",
     "checked_plans",
     "column",
     "compact_with",
+    "describe",
     "empty_snapshot",
     "files_of",
     "gc_each_run",
     "is_another",
     "is_deleted",
+    "lake_upkeep",
     "locally",
     "manifest_of",
     "plans_of",
     "read_plans",
     "read_runs",
+    "read_upkeep_status",
     "snapshot_of",
     "split_plans",
     "store_of",
+    "stored_bytes",
     "uid_of",
     "verify_with",
     "whole_segments",
@@ -98,6 +108,10 @@ def compact_with(run: Run, run_tasks: TaskRunner, keep_steps: int | None, dry_ru
 
 def verify_with(run: Run, run_tasks: TaskRunner) -> VerifyReport:
     return run._verify(run_tasks)
+
+
+def lake_upkeep(lake: Lake, run: str | None, settings: Settings) -> LakeUpkeep:
+    return LakeUpkeep(lake._store, run, settings)
 
 
 def gc_each_run(lake: Lake, run: str | None, grace: float, dry_run: bool) -> tuple[GcReport, dict[str, RouteLakeError]]:

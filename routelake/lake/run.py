@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, Literal, TypeVar, overload
 
 from routelake import validation
@@ -18,8 +19,10 @@ from routelake.lake.read.snapshot import Positions, Snapshot
 from routelake.lake.routing import Routing
 from routelake.lake.shape import ModelShape
 from routelake.lake.store import Store
+from routelake.lake.upkeep.background import Upkeep
 from routelake.lake.upkeep.compact import CompactReport, compact
 from routelake.lake.upkeep.delete import Conditions, delete_requests, delete_superseded
+from routelake.lake.upkeep.passes import Settings
 from routelake.lake.upkeep.task_runner import TaskRunner, locally
 from routelake.lake.upkeep.upgrade import upgrade
 from routelake.lake.upkeep.verify import VerifyReport, verify
@@ -205,6 +208,22 @@ class Run:
         """
         return self._compact(keep_steps, dry_run, locally)
 
+    def upkeep(
+        self,
+        *,
+        keep_steps: int | None = None,
+        keep_for: str | float | timedelta | None = None,
+        keep_bytes: str | int | None = None,
+        every: str | float | timedelta = 30,
+        grace: str | float | timedelta = 3600,
+    ) -> Upkeep:
+        """Compact, drop what is past any of the limits, and free the space, on a thread, until it is closed.
+
+        Times are seconds, or texts such as "48h", and `keep_bytes` may be a text such as "2TB".
+        """
+        self._refuse_if_past("upkeep")
+        return Upkeep(self._store, self._manifest, Settings.checked(keep_steps, keep_for, keep_bytes, every, grace))
+
     def verify(self) -> VerifyReport:
         """Read every live file, and check its checksums and the rollups."""
         return self._verify(locally)
@@ -216,7 +235,7 @@ class Run:
     def _compact(self, keep_steps: int | None, dry_run: bool, run_tasks: TaskRunner) -> CompactReport:
         self._refuse_if_past("compact")
         keep_steps = None if keep_steps is None else whole_number("keep_steps", keep_steps)
-        return compact(self._snapshot, keep_steps, dry_run, run_tasks)
+        return compact(self._store, self._manifest, keep_steps, dry_run, run_tasks)
 
     def _verify(self, run_tasks: TaskRunner) -> VerifyReport:
         return verify(lambda: Run(self._store, self._manifest)._snapshot(), run_tasks)

@@ -32,7 +32,7 @@ def test_delete_compact_and_gc_free_the_space_and_dry_runs_do_not(routelake_cli,
             "(dry run)",
             "3 token files into 1, 1 requests dropped",
         ),
-        (("gc", tmp_path, "--grace", 0), "Would remove 17 files", "Removed 17 files"),
+        (("gc", tmp_path, "--grace", 0), "Would remove 21 files", "Removed 21 files"),
     ]
     for command, planned, done in steps:
         before = files_in(tmp_path)

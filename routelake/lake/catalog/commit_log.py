@@ -113,7 +113,7 @@ class Catalog:
     def _from_newest_checkpoint(self, heads: list[int], skipped: list[int]) -> CatalogState:
         """The state to go on from. The numbers of newer checkpoints whose head is unfinished are added to `skipped`."""
         for number in range(max(heads, default=0), self._state.checkpoint_number, -1):
-            if checkpoint := read_checkpoint(self._store, self._keys, number):
+            if checkpoint := read_checkpoint(self._store, self._keys, number, self._state.checkpoint):
                 return CatalogState(checkpoint)
             if number > 1 and number - 1 not in heads:  # gc has relied on it, so it was whole once
                 raise FormatError(f"{self._locate_head(number)} is damaged: it is cut short")
@@ -137,7 +137,7 @@ class Catalog:
         """Whether a checkpoint's entries name writers that have left no folder, nor committed since `state`."""
         key = self._keys.area("checkpoints") + entries_file
         with suppress(FormatError, MissingObjectError):  # its compaction died, or lost
-            named = parquet.decode(self._store.get(key), commit.SCHEMA, key)["writer"].unique().to_pylist()
+            named = parquet.decode(self._store.get(key), commit.SCHEMA, key)["writer"].drop_null().unique().to_pylist()
             return bool(set(named).difference(state.cursors, self._list().writers))
         return False
 
@@ -164,7 +164,8 @@ class Catalog:
             wanted.sort(key=lambda place: place[::-1])
             room -= sum(len(item.entries) for item in state.commits)
         while done < len(wanted) and room > 0:
-            some = wanted if room == math.inf else wanted[done : done + _COMMITS_AT_ONCE]
+            largest = max((len(item.entries) for item in commits), default=room)
+            some = wanted if room == math.inf else wanted[done : done + int(min(room // largest + 1, _COMMITS_AT_ONCE))]
             commits += (read := self._read_commits(some, last))
             done, room = done + len(some), room - sum(len(item.entries) for item in read)
         return state.after(commits, partial=done < len(wanted)), not unmarked and len(commits) == done

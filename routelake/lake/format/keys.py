@@ -16,6 +16,7 @@ RUNS = "runs/"
 DATA_AREAS = ("tokens", "expert_load", "checkpoints")
 BOOKKEEPING = "bookkeeping"  # small files for writers and upkeep, which no reader needs
 SEALS, REVISIONS, DELETES, SKIPPED = "seals", "revisions", "deletes", "skipped"
+PARTS, UPKEEP = "parts", "upkeep"
 ANY_SEQUENCE = 10**10 - 1  # in the marker of a writer whose folder readers have to list
 
 _MAX_ESCAPED = 200  # with "request=" in front, within the 255 bytes that file systems allow a name
@@ -30,6 +31,8 @@ _REVISION = re.compile(rf".*/{REVISIONS}/[0-9a-f]{{8}}-(\d{{19}})-{_WRITER}")
 _DELETION = re.compile(rf".*/{DELETES}/[0-9a-f]{{8}}-\d{{20}}-[0-9a-f]{{12}}\.parquet")
 _SKIPPED = re.compile(rf".*/{SKIPPED}/[0-9a-f]{{8}}-(\d{{10}})")
 _ATTEMPT = re.compile(r"(?:.*/)?[0-9a-f]{8}-attempt-(\d{10})\.parquet")
+_PART_AID = re.compile(rf".*/{PARTS}/[0-9a-f]{{8}}-checkpoint-\d{{10}}-[0-9a-f]{{12}}\.parquet")
+_UPKEEP_STATUS = re.compile(rf".*/{UPKEEP}/[0-9a-f]{{8}}\.json")
 _MARKER = re.compile(rf"(?:.*/)?({_WRITER})-at-(\d{{10}})")
 _PARTITION = re.compile(r"request_bucket=\d+|request=.+")
 _TOMBSTONE = re.compile(r"([0-9a-f]{8})-deleted")
@@ -166,7 +169,9 @@ class RunKeys:
         """Whether this is one of this very run's files, in its place and not a copy. The manifest is not."""
         if key.startswith(BOOKKEEPING):
             folder, _, name = key.removeprefix(self.area(BOOKKEEPING)).partition("/")
-            is_ours = any(pattern.fullmatch(key) for pattern in (_SEAL, _REVISION, _DELETION, _SKIPPED))
+            is_ours = any(
+                pattern.fullmatch(key) for pattern in (_SEAL, _REVISION, _DELETION, _SKIPPED, _PART_AID, _UPKEEP_STATUS)
+            )
             return is_ours and name.startswith(self.uid) and "/" not in name and key == self.bookkeeping(folder) + name
         if commit := parse_commit(key):
             return commit[0].startswith(self.uid) and key == self.commit(*commit)
@@ -232,6 +237,14 @@ class RunKeys:
 
     def bookkeeping(self, folder: str) -> str:
         return f"{self.area(BOOKKEEPING)}{folder}/"
+
+    def part_aid(self, stem: str) -> str:
+        """A ledger or an index of a checkpoint's part. Either can be made again from its entries."""
+        return f"{self.bookkeeping(PARTS)}{stem}.parquet"
+
+    @property
+    def upkeep_status(self) -> str:
+        return f"{self.bookkeeping(UPKEEP)}{self.uid}.json"
 
     def seal(self, writer: str, sequence: int) -> str:
         return self.bookkeeping(SEALS) + self.writers_stem(writer, sequence)

@@ -157,7 +157,25 @@ VERSION_2 = VERSION_1.next(
         "inherited": pa.int32(),
         "hides_logprobs": pa.bool_(),
     },
-    head={"attempt": pa.int32(), "held_from": list_of(pa.int64()), "newest_expired": TIME},
+    head={
+        "attempt": pa.int32(),
+        "held_from": list_of(pa.int64()),
+        "parts": _records(
+            files=_records(key=pa.string(), first_id=pa.string(), last_id=pa.string(), size=pa.int64()),
+            metrics=pa.string(),
+            ledger=pa.string(),
+            index=pa.string(),
+            entries=pa.int64(),
+            size=pa.int64(),
+        ),
+        "rollup_details": _records(number=pa.int64(), cells=pa.int64(), size=pa.int64(), newest=TIME),
+        "waiting": _TEXTS,
+        "newest_expired": TIME,
+        "covered_until": TIME,
+        "written_at": TIME,
+        "previous": pa.string(),
+        "replaced": _TEXTS,
+    },
     rollup={"attempt": pa.int32()},
 )
 

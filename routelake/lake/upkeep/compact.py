@@ -1,26 +1,26 @@
-"""Compaction: writes new files beside the old, then publishes the next checkpoint with one conditional put."""
+"""Compaction: writes new files beside the old, then publishes the next checkpoint with one conditional put.
 
+It goes in rounds of bounded memory, each with a checkpoint of its own. One is enough unless much has piled up.
+"""
+
+import math
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-
-import numpy as np
-import pyarrow as pa
+from dataclasses import dataclass, replace
 
 from routelake.errors import FormatError
-from routelake.lake.catalog.merge import column
+from routelake.lake.catalog.commit_log import Catalog
 from routelake.lake.catalog.unfinished import unfinished_heads
-from routelake.lake.format import checkpoint, commit
-from routelake.lake.format.checkpoint import Head
-from routelake.lake.format.commit import Kind, among, of_kind
-from routelake.lake.format.token_file import TokenFile
-from routelake.lake.read.live_rollups import LiveRollups
+from routelake.lake.format.commit import Kind, of_kind
+from routelake.lake.format.ledger import Ledger, numbers
+from routelake.lake.format.manifest import Manifest
+from routelake.lake.read.ranged_fetch import Fetcher
 from routelake.lake.read.snapshot import Snapshot
-from routelake.lake.store import MissingObjectError
-from routelake.lake.upkeep import compact_catalog, compact_tokens
-from routelake.lake.upkeep.retention import expired_requests
+from routelake.lake.store import MissingObjectError, Store
+from routelake.lake.upkeep import compaction_round
+from routelake.lake.upkeep.compaction_round import Goal, Progress, Round
+from routelake.lake.upkeep.retention import Retention
 from routelake.lake.upkeep.task_runner import TaskRunner
-
-_REQUESTS_AT_ONCE = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,30 +32,83 @@ class CompactReport:
 
 
 def compact(
-    look: Callable[[], Snapshot], keep_steps: int | None, dry_run: bool, run_tasks: TaskRunner
+    store: Store, manifest: Manifest, keep_steps: int | None, dry_run: bool, run_tasks: TaskRunner
 ) -> CompactReport:
-    """`look` gives the run's newest snapshot. Whoever loses the race for a checkpoint starts again."""
-    while True:
-        earlier = look()
-        number = _next_number(earlier, dry_run)
-        snapshot = look()
+    goal = Goal(Retention(keep_steps), thorough=True, rollups_to_check=sys.maxsize, dry_run=dry_run)
+    return Compactor(store, manifest, run_tasks, bounded=not dry_run).compact(goal)
+
+
+class Compactor:
+    """It remembers what need not be read again, and what its last compaction found."""
+
+    def __init__(self, store: Store, manifest: Manifest, run_tasks: TaskRunner, bounded: bool = True) -> None:
+        self._store, self._run_tasks = store, run_tasks
+        self._catalog = Catalog(store, manifest, compaction_round.ENTRIES_IN_MEMORY if bounded else math.inf)
+        self._ledgers: dict[str, Ledger] = {}
+        self.damage: dict[str, str] = {}  # the token files that could not be joined, each with its error
+        self.checkpoint_number = 0
+        self.bytes_in_use = 0
+        self.highest_dropped_step = -1
+
+    @property
+    def format_version(self) -> int:
+        return self._catalog.manifest.format_version
+
+    def compact(self, goal: Goal, should_stop: Callable[[], bool] = lambda: False) -> CompactReport:
+        """Whoever loses the race for a checkpoint starts that round again."""
+        progress, commits, expired, saved = Progress(), 0, 0, 0
+        while True:
+            outcome = self._round(replace(goal, damaged_files=self.damage), progress)
+            if outcome is None:
+                continue
+            done, num_commits = outcome
+            dropped = of_kind(done.dropped, Kind.SEGMENT)
+            commits, expired = commits + num_commits, expired + len(dropped["request_id"].unique())
+            saved += done.files_before - done.files_after
+            self.highest_dropped_step = int(numbers(dropped, "step").max(initial=self.highest_dropped_step))
+            if goal.dry_run or not done.leaves_work() or should_stop():
+                self.bytes_in_use, after = done.bytes_in_use(), int(done.files_after)
+                return CompactReport(
+                    commits=commits, files_before=after + int(saved), files_after=after, expired_requests=expired
+                )
+            progress, goal = done.progress, replace(goal, rollups_to_check=0)
+            del outcome, done, dropped
+
+    def _look(self) -> Snapshot:
+        state = self._catalog.refresh()
+        return Snapshot(self._store, self._catalog.manifest, Fetcher(self._store), state)
+
+    def _round(self, goal: Goal, progress: Progress) -> tuple[Round, int] | None:
+        """With the number of commits that it covered. None if it is to be tried again."""
+        earlier = self._look()
+        number = _next_number(earlier, goal.dry_run)
+        snapshot = self._look()
         # A delete that was made before a segment we see may have been missed by the look that found the segment, but
         # not by the next. So what only the second look found is left for a later compaction to resolve.
         in_flux = snapshot.changed_since(earlier)
-        if in_flux is None:
-            continue
+        if in_flux is None or snapshot.state.checkpoint_number != earlier.state.checkpoint_number:
+            return None
+        planned = None
         try:
-            report, head = _attempt(snapshot, number, in_flux, keep_steps, dry_run, run_tasks)
-        except (FormatError, MissingObjectError):
-            if look().state.checkpoint_number == snapshot.state.checkpoint_number:
+            planned = Round(snapshot, goal, progress, in_flux, self._ledgers)
+            head = None if goal.dry_run else planned.write(number, self._run_tasks)
+        except (FormatError, MissingObjectError) as error:
+            if self._look().state.checkpoint_number != snapshot.state.checkpoint_number:
+                return None  # another compaction won, and gc has removed what we were reading
+            joined = [file.key for join in planned.joins for file in join] if planned and not goal.thorough else []
+            if not (blamed := [key for key in joined if key in str(error)]):
                 raise
-            continue  # another compaction won, and gc has removed what we were reading
-        if head is None:
-            return report
-        snapshot.store.put_if_absent(snapshot.manifest.keys.checkpoint(number), head.encode(snapshot.manifest.version))
-        published = look().state.checkpoint  # the put's answer is not enough: gc frees old numbers
-        if published and published.head.entries == head.entries:
-            return report
+            self.damage |= dict.fromkeys(blamed, str(error))  # retention must go on, or the lake would only grow
+            return None
+        self.checkpoint_number = snapshot.state.checkpoint_number
+        if head is not None:
+            store, manifest = snapshot.store, snapshot.manifest
+            store.put_if_absent(manifest.keys.checkpoint(number), head.encode(manifest.version))
+            published = self._look().state.checkpoint  # the put's answer is not enough: gc frees old numbers
+            if not published or head.identity not in (published.head.identity, published.head.previous):
+                return None
+            self.checkpoint_number = published.number
+        return planned, len(snapshot.state.commits)
 
 
 def _next_number(snapshot: Snapshot, dry_run: bool) -> int:
@@ -67,75 +120,3 @@ def _next_number(snapshot: Snapshot, dry_run: bool) -> int:
             store.put(run_keys.skipped(number), b"")
         number += 1
     return number
-
-
-def _attempt(
-    snapshot: Snapshot, number: int, in_flux: set[str], keep_steps: int | None, dry_run: bool, run_tasks: TaskRunner
-) -> tuple[CompactReport, Head | None]:
-    state, manifest = snapshot.state, snapshot.manifest
-    live, deleted, _ = state.everything
-    expired = set() if keep_steps is None else expired_requests(snapshot, keep_steps) - in_flux
-    spared = _spared(snapshot, in_flux) - expired
-
-    everything = of_kind(live, Kind.SEGMENT)
-    resolved, stale = compact_catalog.resolve_overlaps(snapshot.merged_unsettled, spared)
-    settled = everything.filter(~among(everything, "request_id", resolved["request_id"].combine_chunks()))
-    segments = pa.concat_tables([settled, resolved]).combine_chunks()
-    is_expired = among(segments, "request_id", expired)
-    gone, segments = segments.filter(is_expired), segments.filter(~is_expired)
-    stale |= set(gone["file"].unique().to_pylist()) | set(deleted["file"].unique().to_pylist())
-    joins = compact_tokens.plan_joins(segments, stale, manifest.shape)
-
-    report = CompactReport(
-        commits=len(state.commits),
-        files_before=len(everything["file"].unique()),
-        files_after=len(segments["file"].unique()) - sum(join.num_files - 1 for join in joins),
-        expired_requests=len(expired),
-    )
-    was_spared = set(state.checkpoint.head.unsettled) if state.checkpoint else set()
-    if dry_run:
-        return report, None
-    live_rollups = LiveRollups(snapshot, spared)
-    damaged = compact_catalog.damaged_rollups(snapshot, live_rollups)
-    skips = number > state.checkpoint_number + 1
-    if not (state.commits or joins or expired or spared != was_spared or damaged or skips):
-        return report, None
-
-    count_expired = gone["rollup_file"].unique().to_pylist()
-    rollups, moves = compact_catalog.merge_rollups(snapshot, live_rollups, count_expired, damaged, number)
-    segments = compact_tokens.rewrite(snapshot, segments, joins, number, run_tasks)
-    old = segments["rollup_file"].combine_chunks().dictionary_encode()
-    new = pa.array([moves.get(key) for key in old.dictionary.to_pylist()], pa.string())
-    segments = commit.with_column(segments, "rollup_file", new.take(old.indices))
-
-    annotations = of_kind(live, Kind.ANNOTATION)
-    annotations = annotations.filter(~among(annotations, "request_id", expired))
-    entries = pa.concat_tables([segments, annotations, _early_deletes(snapshot)])
-    key = manifest.keys.entries_file(manifest.keys.new_checkpoints_stem(number))
-    data, first_ids, last_ids = checkpoint.encode_entries(entries, manifest.version)
-    snapshot.store.put(key, data)
-    file = TokenFile.describe(key, data)
-    return report, Head(
-        state.cursors, state.finished, file, first_ids, last_ids, sorted(spared), rollups, state.attempt
-    )
-
-
-def _spared(snapshot: Snapshot, in_flux: set[str]) -> set[str]:
-    """The requests whose overlaps stay: a conflict's segments must remain readable one by one."""
-    merged = snapshot.merged_unsettled
-    hidden, rephased = compact_catalog.changed_spans(merged)
-    changed = merged.segments["request_id"].take(merged.spans.segment[hidden | rephased]).unique().to_pylist()
-    spared = in_flux.intersection(changed)
-    for first in range(0, len(changed), _REQUESTS_AT_ONCE):
-        spared |= snapshot.conflicts(changed[first : first + _REQUESTS_AT_ONCE])
-    return spared
-
-
-def _early_deletes(snapshot: Snapshot) -> pa.Table:
-    """The deletes whose target's commit this snapshot has not seen yet."""
-    deletes = of_kind(snapshot.state.everything.live, Kind.DELETE)
-    writers = deletes["target_writer"].combine_chunks().dictionary_encode()
-    seen = np.array(
-        [snapshot.state.cursor(writer).next_sequence for writer in writers.dictionary.to_pylist()], np.int64
-    )
-    return deletes.filter(column(deletes, "target_sequence") >= seen[np.asarray(writers.indices)])

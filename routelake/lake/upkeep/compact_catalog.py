@@ -1,24 +1,16 @@
-"""Compaction's work on entries and rollups: what the merge decided is written down, so readers need not correct."""
+"""Compaction's work on entries: what the merge decided is written down, so that readers need not correct."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from routelake.lake.catalog.merge import Flags, Merged
+from routelake.lake.catalog.merge import Flags, Ints, Merged, column
 from routelake.lake.format import commit
-from routelake.lake.format.checkpoint import RollupFile
-from routelake.lake.format.rollup import Rollup
 from routelake.lake.format.versions import RANGES
-from routelake.lake.read.live_rollups import LiveRollups
-from routelake.lake.read.snapshot import Snapshot
-from routelake.lake.threads import parallel_map
 
-ROLLUP_COUNTS = 1 << 21  # numbers in a full rollup file
 HIDDEN_REASON = "another segment holds these rows"
-
-_ROLLUPS_AT_ONCE = 32
 
 
 def changed_spans(merged: Merged) -> tuple[Flags, Flags]:
@@ -49,51 +41,25 @@ def resolve_overlaps(merged: Merged, spared: Collection[str]) -> tuple[pa.Table,
     return commit.with_column(segments, "missing_reason", reasons), stale
 
 
-def damaged_rollups(snapshot: Snapshot, live: LiveRollups) -> set[str]:
-    """Among the checkpoint's, which no compaction would otherwise read again."""
-    keys = [file.key for file in snapshot.state.checkpoint.head.rollups] if snapshot.state.checkpoint else []
-    verdicts = parallel_map(lambda key: live.intact(key) is None, keys, threads=8)
-    return {key for key, is_damaged in zip(keys, verdicts, strict=True) if is_damaged}
+def changed_requests(merged: Merged) -> list[str]:
+    hidden, rephased = changed_spans(merged)
+    return list(merged.segments["request_id"].take(merged.spans.segment[hidden | rephased]).unique().to_pylist())
 
 
-def merge_rollups(
-    snapshot: Snapshot, live: LiveRollups, expired: Collection[str], damaged: Collection[str], number: int
-) -> tuple[list[RollupFile], dict[str, str]]:
-    """Write the rollups of checkpoint `number`. Return them all, and where each old file's counts are now.
+def open_to_rewinds(merged: Merged) -> set[str]:
+    """The requests in which a rewind could take a segment, and leave one that it hides or calls a response.
 
-    `expired` names the old files that count routing which this checkpoint drops.
+    A segment without a step is taken to go with its request.
     """
-    manifest, checkpoint = snapshot.manifest, snapshot.state.checkpoint
-    known = {file.key: file for file in checkpoint.head.rollups} if checkpoint else {}
-    expired = {*expired, *(key for key, file in known.items() if file.expired)}
-    by_step = (
-        live.steps.sort_by([("step", "ascending"), ("rollup_file", "ascending")])["rollup_file"].unique().to_pylist()
-    )
-    clean = {key for key in by_step if key in known and key not in damaged and not live.is_stale(key)}
-    if all(key in clean for key in by_step if key not in known or not known[key].full):
-        kept = clean  # no small file has anything to take in
-    else:
-        kept = {key for key in clean if known[key].full}
-    files = [known[key]._replace(expired=key in expired) for key in by_step if key in kept]
-    moves = {key: key for key in kept}
-    full_cells = ROLLUP_COUNTS // (manifest.shape.num_moe_layers * manifest.shape.num_experts)
-    pending = [key for key in by_step if key not in kept]
-    joined, sources = Rollup(manifest), []
-    for key, rollup in _loaded(live, pending):
-        joined.merge(rollup.cells)
-        sources.append(key)
-        if len(joined) >= full_cells or key == pending[-1]:
-            if joined:
-                target = manifest.keys.rollup_file(manifest.keys.new_checkpoints_stem(number))
-                snapshot.store.put(target, joined.encode())
-                steps = list({cell.step: None for cell in joined.cells})
-                files.append(RollupFile(target, steps, len(joined) >= full_cells, not expired.isdisjoint(sources)))
-                moves |= dict.fromkeys(sources, target)
-            joined, sources = Rollup(manifest), []
-    return files, moves
+    spans = merged.spans
+    attempts, steps = column(merged.segments, "attempt"), column(merged.segments, "step")
 
+    def outlasts(one: Ints, other: Ints) -> Flags:
+        return np.asarray((attempts[one] <= attempts[other]) & ((steps[one] <= steps[other]) | (steps[other] < 0)))
 
-def _loaded(live: LiveRollups, keys: list[str]) -> Iterator[tuple[str, Rollup]]:
-    for first in range(0, len(keys), _ROLLUPS_AT_ONCE):
-        some = keys[first : first + _ROLLUPS_AT_ONCE]
-        yield from zip(some, parallel_map(live.load_or_mend, some, threads=8), strict=True)
+    hidden, rephased = changed_spans(merged)
+    interval = np.cumsum(spans.wins) - 1
+    winner = spans.segment[spans.wins][interval]
+    is_vouched = np.bincount(interval, spans.sampled & outlasts(spans.segment, winner))[interval] > 0
+    unsafe = (hidden & ~outlasts(winner, spans.segment)) | (rephased & ~is_vouched)
+    return set(merged.segments["request_id"].take(spans.segment[unsafe]).unique().to_pylist())

@@ -10,8 +10,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-import pyarrow as pa
-
 from routelake.errors import NotFoundError, RouteLakeError
 from routelake.lake.catalog.checkpoint_reader import Checkpoint, read_checkpoint
 from routelake.lake.catalog.commit_log import Catalog
@@ -26,6 +24,8 @@ from routelake.lake.format.manifest import Manifest
 from routelake.lake.store import MissingObjectError, Store, StoredObject
 from routelake.lake.store.base import is_temporary
 from routelake.lake.threads import parallel_map
+from routelake.lake.upkeep.gc_replaced import last_commit_stays
+from routelake.lake.upkeep.join_plan import is_held
 from routelake.lake.upkeep.lost_commits import lost_commits
 from routelake.lake.write.markers import put_fence
 
@@ -142,13 +142,13 @@ class _LiveRun:
         def is_garbage(key: str) -> bool:
             if place := keys.parse_commit(key):
                 cursor = cursors.get(place[0], Cursor())
-                # A fence must stop its writer for ever, and new writers number themselves after the newest.
-                stays = place[1] == cursor.next_sequence - 1 and (cursor.fenced or place[0] == newest_writer)
+                stays = place[1] == cursor.next_sequence - 1 and last_commit_stays(place[0], cursor, newest_writer)
                 return is_covered(*place) and not stays
             if place := keys.parse_writers_file(key):
                 cursor = cursors.get(place[0], Cursor())
                 never_committed = cursor.sealed and place[1] >= cursor.next_sequence - cursor.fenced
-                return never_committed or (is_covered(*place) and key not in self._referred)
+                held = key.startswith("tokens/") and is_held(key, self._covered)
+                return never_committed or (is_covered(*place) and key not in self._referred and not held)
             if place := keys.parse_marker(key):
                 cursor = cursors.get(place[0], Cursor())
                 return place[1] < cursor.next_sequence - 1 or (
@@ -194,6 +194,5 @@ class _LiveRun:
 
 
 def _files_of(checkpoint: Checkpoint) -> set[str]:
-    head = checkpoint.head
-    token_files = checkpoint.read(pa.schema([commit.SCHEMA.field("file")]))["file"].unique().to_pylist()
-    return {head.entries.file, *token_files, *(rollup.key for rollup in head.rollups)}
+    """By its entries, and not by its ledgers, so that no mistake in those can cost a file here."""
+    return {*checkpoint.files, *checkpoint.token_files(), *(rollup.key for rollup in checkpoint.head.rollups)}

@@ -1,29 +1,212 @@
-"""Which requests `keep_steps` drops."""
+"""Retention: its limits, and which requests they drop.
 
+The ledger shows which cohorts are past a limit. Only their entries are read, and each request is then judged by itself.
+"""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from routelake.lake.catalog.merge import column
-from routelake.lake.read.snapshot import Snapshot
+from routelake.lake.catalog.liveness import sort_out
+from routelake.lake.catalog.merge import Flags, Ints, merge
+from routelake.lake.catalog.request_table import summarize
+from routelake.lake.format import commit
+from routelake.lake.format.commit import Kind, among, of_kind
+from routelake.lake.format.ledger import COHORT, MINUTE, numbers
+from routelake.lake.format.timeline import Timeline
+from routelake.lake.upkeep import quantities
+from routelake.validation import whole_number
 
 ABANDONED_AFTER = timedelta(days=1)
+AGE_SLACK = 0.01  # of `keep_for`. Time never stands still, and without it every pass would read the catalog.
+
+_NEVER, _ALWAYS = -(2**62), 2**62
+
+Cohort = tuple[int, ...]
 
 
-def expired_requests(snapshot: Snapshot, keep_steps: int) -> set[str]:
-    """Those whose step is not among the run's last `keep_steps`. One without a step is never old.
+@dataclass(frozen=True)
+class Retention:
+    keep_steps: int | None = None
+    keep_for: float | None = None  # seconds
+    keep_bytes: int | None = None
 
-    One that is not complete may still be going, and its later turns would lack their start. So it stays until the run
-    is finished, or until it had been silent for ABANDONED_AFTER when the steps that are kept began.
+    @classmethod
+    def checked(cls, keep_steps: Any, keep_for: Any, keep_bytes: Any, as_flags: bool = False) -> "Retention":
+        steps, age, size = (f"--keep-{end}" if as_flags else f"keep_{end}" for end in ("steps", "for", "bytes"))
+        return cls(
+            None if keep_steps is None else whole_number(steps, keep_steps, 1),
+            None if keep_for is None else quantities.duration(age, keep_for, needs_unit=True),
+            None if keep_bytes is None else quantities.size(size, keep_bytes),
+        )
+
+    def __str__(self) -> str:
+        limits = [
+            self.keep_steps and f"{self.keep_steps} step{'s' * (self.keep_steps > 1)}",
+            self.keep_for and quantities.duration_text(self.keep_for),
+            self.keep_bytes and quantities.size_text(self.keep_bytes),
+        ]
+        return ", ".join(map(str, filter(None, limits))) or "all"
+
+
+class Expiry:
+    """What is past the limits now. `excess` is the share of the rows that must go for the limit of size.
+
+    A request that is not complete may still be going, and its later turns would lack their start. So it stays until the
+    run is finished, or until it had been silent for ABANDONED_AFTER when what a limit keeps began.
     """
-    requests = snapshot.requests
-    steps = column(requests, "step")
-    is_old = np.isin(steps, np.unique(steps[steps >= 0])[::-1][keep_steps:])
-    old = requests.filter(is_old)
-    if not snapshot.state.finished:
-        is_over = old["complete"]
-        if begun := pc.min(requests["captured_at"].filter((steps >= 0) & ~is_old)).as_py():
-            is_over = pc.or_(is_over, pc.less(old["captured_at"], begun - ABANDONED_AFTER))
-        old = old.filter(is_over)
-    return set(old["request_id"].to_pylist())
+
+    def __init__(
+        self,
+        retention: Retention,
+        cohorts: pa.Table,
+        timeline: Timeline,
+        finished: bool,
+        excess: float,
+        stuck: Collection[Cohort],
+    ) -> None:
+        self._timeline, self._finished = timeline, finished
+        self._silence = ABANDONED_AFTER // timedelta(microseconds=1)
+        attempt, step, _, final = places = [numbers(cohorts, name) for name in COHORT]
+        first_at, last_at = numbers(cohorts, "first_at"), numbers(cohorts, "last_at")
+        live = timeline.holds(attempt, step)
+        steps = np.unique(step[live & (step >= 0)])[::-1]
+        is_newest = live & np.isin(step, steps[:1])
+        over = (final > 0) | ~live | finished
+        keys = np.column_stack(places)
+        free = np.array([tuple(key) not in stuck for key in keys.tolist()], bool) if stuck else np.ones(len(keys), bool)
+
+        self._below_step, self._kept_from, self._went_back_at = 0, _NEVER, _ALWAYS
+        if retention.keep_steps is not None and len(steps) > retention.keep_steps:
+            self._below_step = int(steps[retention.keep_steps]) + 1
+            if retention.keep_steps:
+                self._kept_from = int(first_at[live & (step >= self._below_step)].min())
+                self._went_back_at = int(last_at[is_newest].max())
+        due = free & live & self._by_steps(step, first_at, first_at, over)
+
+        self._before = _NEVER
+        if retention.keep_for is not None:
+            before, slack = int((time.time() - retention.keep_for) * 1e6), int(retention.keep_for * AGE_SLACK * 1e6)
+            oldest = np.maximum(first_at, numbers(cohorts, "minute") * MINUTE)
+            if (free & self._older(before - slack, oldest, over)).any():
+                self._before = before
+                due |= free & self._older(before, oldest, over)
+
+        self._full_steps: set[tuple[int, int]] = set()
+        self._full_until, self._stepless_rows = _NEVER, 0
+        if excess > 0:
+            rows = numbers(cohorts, "rows")
+            wanted = excess * rows.sum() - rows[due].sum()
+            due |= self._plan_size(keys, rows, last_at, free & ~due & ~is_newest, over, wanted)
+        self.cohorts: list[Cohort] = list(map(tuple, keys[due].tolist()))
+        """Those that may hold such requests."""
+
+    def _by_steps(self, step: Ints, first_at: Ints, last_at: Ints, over: Flags) -> Flags:
+        """Not what began after the highest step had ended: the job has gone back without a rewind, and needs it."""
+        is_old = (step >= 0) & (step < self._below_step) & (first_at <= self._went_back_at)
+        return is_old & (over | (last_at < self._kept_from - self._silence))
+
+    def _older(self, moment: int, last_at: Ints, over: Flags) -> Flags:
+        return last_at < moment - np.where(over, 0, self._silence)
+
+    def _plan_size(self, keys: Ints, rows: Ints, last_at: Ints, free: Flags, over: Flags, wanted: float) -> Flags:
+        """The oldest whole steps that make up the `wanted` rows. Requests without a step go one by one."""
+        if wanted <= 0 or not free.any():
+            return np.zeros(len(keys), bool)
+        stepless = keys[:, 1] < 0
+        group = np.unique(keys[:, :3] * np.where(stepless[:, None], 1, [1, 1, 0]), axis=0, return_inverse=True)[1]
+        ended = np.full(len(keys), _NEVER)
+        np.maximum.at(ended, group[free], last_at[free])
+        order = np.flatnonzero(free)[np.argsort(ended[group[free]], kind="stable")]
+        enough = np.searchsorted(np.cumsum((rows * over)[order]), wanted)
+        self._full_until = int(ended[group[order[min(enough, len(order) - 1)]]])
+        chosen = free & (ended[group] <= self._full_until) & self._older(self._full_until + 1, last_at, over)
+        self._full_steps = set(map(tuple, keys[chosen & ~stepless, :2].tolist()))
+        if (chosen & stepless).any():
+            self._stepless_rows = max(int(np.ceil(wanted - rows[chosen & ~stepless].sum())), 1)
+        return np.asarray(chosen)
+
+    def is_candidate(self, entries: pa.Table) -> Flags:
+        """True for one entry at least of each request in `cohorts`."""
+        _, steps, minutes, _ = np.array(self.cohorts).T
+        step, minute = numbers(entries, "step"), numbers(entries, "captured_at") // MINUTE
+        stepless = (step < 0) & (minute <= minutes[steps < 0].max(initial=_NEVER))
+        return among(entries, "kind", [Kind.SEGMENT.value]) & (stepless | np.isin(step, steps[steps >= 0]))
+
+    def select(self, entries: pa.Table, spared: Collection[str]) -> tuple[Flags, pa.Array]:
+        """From all entries of some requests: the ones that go, and the ids that the current timeline loses.
+
+        An id may stand for a live request and for superseded ones. Each is judged apart, but a live request stays for
+        as long as an abandoned attempt's goes on from it.
+        """
+        ids = entries["request_id"].combine_chunks().dictionary_encode()
+        request, attempt = np.asarray(ids.indices, np.int64), np.maximum(numbers(entries, "attempt"), 0)
+        is_segment = among(entries, "kind", [Kind.SEGMENT.value])
+        live = np.zeros(len(entries), bool)
+        numbered = entries.append_column("row", pa.array(np.arange(len(entries))))
+        live[numbers(sort_out([numbered], self._timeline).live, "row")] = True
+
+        # A unit is what goes together: an id's live entries, or its superseded ones of one attempt.
+        codes, unit = np.unique(request << 32 | np.where(live, 0, attempt + 1), return_inverse=True)
+        unit_request, unit_live = codes >> 32, codes & 0xFFFFFFFF == 0
+        rows = np.flatnonzero(is_segment)
+        rows = rows[np.lexsort((numbers(entries, "final")[rows], numbers(entries, "stop")[rows], unit[rows]))]
+        last = np.full(len(codes), -1)
+        last[unit[rows]] = rows
+
+        def over_units(reduce: np.ufunc, values: Ints, initial: int) -> Ints:
+            results = np.full(len(codes), initial)
+            reduce.at(results, unit[rows], values[rows])
+            return results
+
+        times, step = numbers(entries, "captured_at"), numbers(entries, "step")[last]
+        first_at, last_at = over_units(np.minimum, times, _ALWAYS), over_units(np.maximum, times, _NEVER)
+        requests = summarize(merge(of_kind(entries.filter(live), Kind.SEGMENT)), commit.EMPTY)
+        of_request = np.searchsorted(codes, _codes(requests, ids.dictionary) << 32)
+        over = np.ones(len(codes), bool)
+        over[of_request], step[of_request] = (
+            (numbers(requests, "complete") > 0) | self._finished,
+            numbers(requests, "step"),
+        )
+
+        free = (last >= 0) & ~among(pa.table({"id": ids.dictionary}), "id", spared)[unit_request]
+        due = free & (
+            (unit_live & self._by_steps(step, first_at, last_at, over)) | self._older(self._before, last_at, over)
+        )
+        for_size = free & ~due & self._older(self._full_until + 1, last_at, over)
+        places = zip(attempt[last[for_size]].tolist(), step[for_size].tolist(), strict=True)
+        due[for_size] = [place in self._full_steps for place in places]
+        if self._stepless_rows:
+            lengths = over_units(np.add, numbers(entries, "stop") - numbers(entries, "start"), 0)
+            order = np.flatnonzero(for_size & (step < 0))
+            order = order[np.argsort(last_at[order], kind="stable")]
+            due[order[: np.searchsorted(np.cumsum(lengths[order]), self._stepless_rows) + 1]] = True
+
+        # By id: the highest attempt whose superseded segments stay, and the highest whose go.
+        staying, going = (np.full(len(ids.dictionary), -1) for _ in range(2))
+        for highest, chosen in ((staying, ~due), (going, due)):
+            np.maximum.at(
+                highest, request[is_segment & ~live & chosen[unit]], attempt[is_segment & ~live & chosen[unit]]
+            )
+        due &= ~unit_live | (over_units(np.minimum, attempt, _ALWAYS) > staying[unit_request])
+        goes = due[unit] | (~is_segment & ~live & (attempt <= going[request]))
+        has_segments = np.bincount(request[is_segment & ~goes], minlength=len(ids.dictionary)) > 0
+        has_lost = np.bincount(request[goes], minlength=len(ids.dictionary)) > 0
+        goes |= (has_lost & ~has_segments)[request] & ~live
+        goes &= ~among(entries, "kind", [Kind.DELETE.value])  # its target has yet to arrive
+        return goes, ids.dictionary.take(unit_request[due & unit_live])
+
+    @property
+    def takes_all(self) -> bool:
+        """Whether a request of these cohorts that `select` leaves is one that cannot go."""
+        return not self._stepless_rows
+
+
+def _codes(requests: pa.Table, ids: pa.Array) -> Ints:
+    return np.asarray(pc.index_in(requests["request_id"], ids).to_numpy(), np.int64)

@@ -156,7 +156,7 @@ def test_an_unfinished_head_is_passed_over_and_then_collected(lake, run, part, e
     run.compact()
     lake.gc(grace=0)
     assert_whole(lake.url, ["a", "b", "c"])
-    assert [len(files_in(lake.url, area)) for area in ("tokens", "checkpoints", "bookkeeping")] == [1, 1, 0]
+    assert [len(files_in(lake.url, area)) for area in ("tokens", "checkpoints", "bookkeeping")] == [1, 1, 1]  # a ledger
 
 
 def test_gc_does_not_rely_on_a_head_that_is_finished_while_a_compaction_passes_over_it(lake):

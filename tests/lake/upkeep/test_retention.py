@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import routelake
-from routelake.lake.upkeep import compact_catalog, retention
+from routelake.lake.upkeep import compact_rollups, retention
 from tests.lake.common import SHAPE, files_in, flip, put, rows
 
 SPOIL = {
@@ -61,7 +61,7 @@ def test_an_abandoned_request_goes_in_the_end(run, end, monkeypatch):
 @pytest.mark.parametrize("full", [False, True])
 def test_compaction_counts_a_checkpoints_damaged_rollup_again(run, tmp_path, spoil, full, monkeypatch):
     if full:
-        monkeypatch.setattr(compact_catalog, "ROLLUP_COUNTS", 1)
+        monkeypatch.setattr(compact_rollups, "ROLLUP_COUNTS", 1)
     put_steps(run, range(2))
     run.compact()
     routelake.Lake(tmp_path).gc(grace=0)

@@ -88,8 +88,8 @@ def test_compaction_leaves_a_file_for_each_bucket_and_a_second_one_does_nothing(
     assert run.get("epoch_3:1").annotations == {"reward": 3}
 
 
-def test_one_request_of_a_compacted_run_costs_one_row_group_of_the_catalog(lake, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_ROW_GROUP_ENTRIES", 99)
+def test_one_request_of_a_compacted_run_costs_one_file_of_the_catalog(lake, monkeypatch):
+    monkeypatch.setattr(checkpoint, "ENTRIES_AT_ONCE", 99)
     with lake.create_run("run", SHAPE).writer() as writer:
         for number in range(1000):
             writer.append(f"r{number}", [number, 1], rows(1))
@@ -97,7 +97,7 @@ def test_one_request_of_a_compacted_run_costs_one_row_group_of_the_catalog(lake,
     lake.run("run").compact()
     with calls_to(lake) as calls:
         lake.run("run").get("r500")
-    assert len([key for _, key, _ in calls if key.startswith("checkpoints/")]) == 2  # the footer, and the row group
+    assert len([key for _, key, _ in calls if key.startswith("checkpoints/")]) == 1
     routings = lake.run("run").get_many(f"r{number}" for number in range(1000))
     assert [(r.token_ids[0], r.annotations["reward"]) for r in routings] == [(n, n) for n in range(1000)]
 
