@@ -64,6 +64,22 @@ class Segment:
         words = self.rows.words.nbytes if self.rows.words.strides[1] else 0  # blank rows are one number, repeated
         return words + 17 * len(self.token_ids) + sum(counts.nbytes for counts in self.rows.counts.values())
 
+    def split_at(self, position: int) -> tuple["Segment", "Segment"]:
+        """Views of the positions before this one, which must all have a row, and of the rest."""
+        info, rows, size = self.info, self.rows, position - self.info.start
+        before = tuple((start, min(stop, position)) for start, stop in info.missing if start < position)
+        after = tuple((max(start, position), stop) for start, stop in info.missing if stop > position)
+        crc = None if info.prefix_crc is None else token_crc(self.token_ids[:size], info.prefix_crc)
+        counts = {(first - size, stop - size): each for (first, stop), each in rows.counts.items() if first >= size}
+
+        def view(info: SegmentInfo, part: slice, counts: Any) -> Segment:
+            packed = PackedRows(rows.words[:, part], rows.valid[part], counts)
+            return Segment(info, self.token_ids[part], self.logprobs[part], self.versions[part], packed)
+
+        head = replace(info, stop=position, num_rows=size, missing=before, final=False, finish_reason=None)
+        tail = replace(info, start=position, num_rows=info.num_rows - size, missing=after, prefix_crc=crc)
+        return view(head, slice(size), {}), view(tail, slice(size, None), counts)
+
     def without_routing(self, reason: str) -> "Segment":
         valid = np.zeros_like(self.rows.valid)
         info = replace(self.info, missing=runs_of(~valid, self.info.start), missing_reason=reason)
@@ -120,6 +136,8 @@ def build_segment(
         **given.columns(),
     )
     manifest.version.check(vars(info))
+    if info.parent == request_id:
+        raise InputError("parent is the request itself: for a later turn of it, pass start and no parent")
     own_ids = np.full(stop - start, UNKNOWN, np.int32) if ids is None else ids[start:].copy()
     return Segment(info, own_ids, _logprobs(given.logprobs, info), versions, rows)
 

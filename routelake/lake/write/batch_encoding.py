@@ -13,6 +13,7 @@ from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.rollup import Rollup, Stretch
 from routelake.lake.format.segment import Segment
 from routelake.lake.threads import one_core, parallel_map
+from routelake.lake.write.repeats import BatchLayout
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Batch:
 
     segments: list[Segment] = field(default_factory=list)
     entries: list[Mapping[str, Any]] = field(default_factory=list)  # of the other kinds
-    encoded: Encoded | None = None
+    layout: BatchLayout | None = None
+    encoded: Encoded | None = None  # by that layout
     encoding: threading.Lock = field(default_factory=threading.Lock)
 
 

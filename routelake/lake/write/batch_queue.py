@@ -311,18 +311,19 @@ class BatchQueue:
                 self._changed.notify_all()
 
     def _encode_ahead(self) -> None:
-        while batch := self._next_to_encode():
+        while batches := self._next_to_encode():
             with suppress(Exception):  # the commit thread will meet it too, and report it
-                self._committer.encode(batch)
-            del batch  # or an idle writer would hold it
+                self._committer.encode(batches[-1], after=batches[:-1])
+            del batches  # or an idle writer would hold them
 
-    def _next_to_encode(self) -> Batch | None:
+    def _next_to_encode(self) -> list[Batch] | None:
+        """The last is the one to encode. The others are to land before it."""
         with self._changed:
             while self._has_work():
-                for item in islice(self._queue, 1, 1 + _ENCODED_AHEAD):
+                for number, item in enumerate(islice(self._queue, 1, 1 + _ENCODED_AHEAD), 1):
                     if item.stage is Stage.FULL:
                         item.stage = Stage.ENCODING
-                        return item.batch
+                        return [each.batch for each in islice(self._queue, number + 1) if each.batch]
                 self._changed.wait()
             return None
 

@@ -2,10 +2,9 @@
 
 import logging
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -24,6 +23,7 @@ from routelake.lake.write.attempts import WriterAttempts
 from routelake.lake.write.batch_encoding import Batch, Encoded, encode_files
 from routelake.lake.write.markers import Markers, put_fence
 from routelake.lake.write.outdated import Outdated, SpooledSegments
+from routelake.lake.write.repeats import BatchLayout, Place, Repeats, may_be_cut
 
 logger = logging.getLogger("routelake")
 
@@ -41,18 +41,22 @@ class Prepared:
 
 
 class Committer:
-    """A writer id and its sequence of commits. Only `encode` may be called from a second thread."""
+    """A writer id and its sequence of commits. Only `encode` may be called from a second thread.
 
-    def __init__(self, store: Store, manifest: Manifest) -> None:
+    It takes up to `memory_bytes` to remember what it has stored.
+    """
+
+    def __init__(self, store: Store, manifest: Manifest, memory_bytes: int = 0) -> None:
         self._store = store
         self._manifest = manifest
         self._keys = manifest.keys
         self._writer = ""
         self._sequence = 0
         self._revision_key = ""  # the last that this writer id has claimed
-        self._begun: list[
-            tuple[str, datetime, int | None]
-        ] = []  # the segments whose files may be on their way for this number
+        self._begun: list[Any] = []  # the signature of the files that may be on their way for this number
+        self._repeats = Repeats(store, manifest, memory_bytes)
+        self._layout = BatchLayout()  # of what was prepared for this number, less its rows
+        self._is_fresh = False  # it has not been put yet, so what it leans on has just been checked
         self._outdated = Outdated(store, manifest)
         self._attempts = WriterAttempts(store, manifest)
         self._markers = Markers(store, self._keys, "")
@@ -69,11 +73,15 @@ class Committer:
             return self._attempts.timeline.attempt
         return None
 
-    def encode(self, batch: Batch) -> Encoded:
-        """The batch's data files, made once. They do not depend on the commit's number, so this can be done ahead."""
+    def encode(self, batch: Batch, after: Sequence[Batch] = ()) -> Encoded:
+        """The batch's data files, made once. This can be done ahead, `after` the batches that are to land before it."""
+        with self._repeats.lock:
+            for each in (*after, batch):
+                each.layout = each.layout or self._repeats.lay_out(self._manifest, each.segments, ahead=True)
         with batch.encoding:
+            assert batch.layout is not None
             if batch.encoded is None:
-                batch.encoded = encode_files(self._manifest, batch.segments, batch.segments)
+                batch.encoded = encode_files(self._manifest, batch.layout.stored, batch.layout.counted)
             return batch.encoded
 
     def prepare(self, batch: Batch, spooled: SpooledSegments | None = None, adopted: bool = False) -> Prepared:
@@ -87,13 +95,15 @@ class Committer:
             if not batch.segments and not batch.entries:  # a commit needs an entry, and this one harms nobody
                 return Committer(self._store, self._manifest).prepare(Batch(entries=[{"kind": Kind.SEAL}]))
         batch = self._with_known_attempts(batch, adopted)
-        segments = [(each.info.request_id, each.info.captured_at, each.info.attempt) for each in batch.segments]
+        layout = self._sound_layout(batch)
         # A put that timed out may still land, so its key must never be given other rows.
-        if not self._writer or self._begun not in ([], segments):
+        if not self._writer or self._begun not in ([], layout.signature):
             self._writer = self._keys.next_writer(self._look().writers)
             self._sequence, self._revision_key = 0, ""
             self._markers = Markers(self._store, self._keys, self._writer)
-        self._begun = segments
+            self._repeats.release()
+            layout = self._sound_layout(batch) if layout.sources else layout
+        self._begun = layout.signature
         encoded, stem = self.encode(batch), self._keys.writers_stem(self._writer, self._sequence)
         jobs: list[Callable[[], Any]] = [self._check_run]
         if self._manifest.format_version > 1:
@@ -105,15 +115,16 @@ class Committer:
         if encoded.rollup:
             shared["rollup_file"] = self._keys.rollup_file(stem)
             jobs.append(partial(self._store.put, shared["rollup_file"], encoded.rollup))
-        places: dict[Segment, dict[str, Any]] = {}
+        places: dict[Segment, Place] = {}
         for file in encoded.token_files:
             key = self._keys.token_file(file.partition, stem)
             jobs.append(partial(self._store.put, key, file.data))
-            place = shared | vars(TokenFile.describe(key, file.data))
-            places |= {segment: place | {"segment_row": row} for segment, row in file.first_rows.items()}
+            described = vars(TokenFile.describe(key, file.data))
+            places |= {segment: (described, row) for segment, row in file.first_rows.items()}
         parallel_map(operator.call, jobs)
         self._mark()  # it makes a call only if the run has just been upgraded
-        entries: list[Mapping[str, Any]] = [vars(segment.info) | places[segment] for segment in batch.segments]
+        entries = self._repeats.entries(layout, places, shared, self._sequence)
+        self._layout, self._is_fresh = layout.without_rows(), True
         revision = {commit.REVISION: keys.parse_revision(self._revision_key)}
         entries += [{**entry, **revision} if entry["kind"] in _REVISED else entry for entry in batch.entries]
         if not adopted:
@@ -124,11 +135,11 @@ class Committer:
     def confirm(self, prepared: Prepared, spooled: SpooledSegments | None = None) -> bool:
         """Put the commit. After a failure, call again. False if its writer id is of no more use: prepare it anew.
 
-        That is so if gc has fenced it, if a put left only part of the file, or if it would undo a delete.
+        That is so if gc has fenced it, if a put left only part of the file, or if it has become wrong while it waited.
         """
         place = prepared.writer, prepared.sequence
         key, data = self._keys.commit(*place), prepared.data
-        if spooled and any(self._outdated.deleted(commit.decode(*place, data, key).entries.to_pylist(), spooled)):
+        if self._is_outdated(prepared, spooled):
             # It may have landed, or be on its way. A fence settles that.
             put_fence(self._store, self._manifest, *place)
             landed = self._store.get(key) == data or self._outdated.has_landed(*place)
@@ -137,6 +148,8 @@ class Committer:
             calls += [self._markers.remove_old] if self._markers.has_old else []
             landed = parallel_map(operator.call, calls)[0] or self._store.get(key) == data
         if prepared.writer == self._writer:
+            if landed:
+                self._repeats.land(self._layout, self._sequence)
             self._writer, self._sequence = (self._writer if landed else ""), self._sequence + 1
             self._begun = []
         if landed and prepared.seals:
@@ -148,6 +161,30 @@ class Committer:
         """Commit these entries as all that this committer will ever write."""
         while not self.confirm(self.prepare(Batch(entries=[*entries, {"kind": Kind.SEAL}]))):
             pass
+
+    def _sound_layout(self, batch: Batch) -> BatchLayout:
+        layout = batch.layout
+        while layout is None or not self._repeats.is_sound(layout):
+            with batch.encoding, self._repeats.lock:
+                if batch.layout is layout:  # or another thread has just made the first
+                    batch.layout = self._repeats.lay_out(self._manifest, batch.segments, ahead=False)
+                    batch.encoded = None
+                layout = batch.layout
+        return layout
+
+    def _is_outdated(self, prepared: Prepared, spooled: SpooledSegments | None) -> bool:
+        """Whether it would undo a delete, or may have cut a turn whose history has gone since."""
+        is_ours = prepared.writer == self._writer
+        is_fresh, self._is_fresh = self._is_fresh and is_ours, False
+        if is_ours and not is_fresh and not self._repeats.is_sound(self._layout):
+            return True
+        if not spooled:
+            return False
+        place = prepared.writer, prepared.sequence
+        entries = commit.decode(*place, prepared.data, self._keys.commit(*place)).entries.to_pylist()
+        if not is_ours and self._manifest.format_version > 1 and any(map(may_be_cut, entries)):
+            return True
+        return any(self._outdated.deleted(entries, spooled))
 
     def _without_outdated(self, batch: Batch, spooled: SpooledSegments, adopted: bool) -> Batch:
         others = self._outdated.without_corrected(batch.entries) if adopted else batch.entries
@@ -162,7 +199,8 @@ class Committer:
             )
         kept = [not each for each in deleted]
         segments = list(compress(batch.segments, kept))
-        return Batch(segments, list(compress(entries[split:], kept[split:])), None if gone else batch.encoded)
+        others = list(compress(entries[split:], kept[split:]))
+        return Batch(segments, others) if gone else replace(batch, entries=others)
 
     def _claim_revision(self) -> None:
         """Make sure that our annotations rank after all that have been flushed, whoever wrote them.

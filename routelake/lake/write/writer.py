@@ -47,7 +47,7 @@ class Writer:
         self._pid = os.getpid()
         where = run._store, run._manifest
         folder = spool.default_folder() if spool_folder is None else Path(spool_folder)
-        self._committer = committer = Committer(*where)
+        self._committer = committer = Committer(*where, limits.max_bytes // 8)
         self._attempt = committer.current_attempt()
         self._queue = BatchQueue(run.name, committer, spool.Spool(folder, *where), limits)
         exit_flush.watch(self._queue, handle_sigterm)
