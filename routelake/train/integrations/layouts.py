@@ -24,8 +24,8 @@ logger = logging.getLogger("routelake.train")
 
 def to_verl(
     routings: Iterable[Routing],
-    prompt_length: int,
-    response_length: int,
+    prompt_length: int | None = None,
+    response_length: int | None = None,
     *,
     prompt_tokens: Sequence[int] | None = None,
     fill_gaps: bool = False,
@@ -37,9 +37,15 @@ def to_verl(
     Rows go where the trainer's `attention_mask` has its tokens, and its `input_ids` are checked against the lake's.
     Without a mask, prompts are padded on the left, and responses padded or cut on the right. A prompt then ends before
     its request's first sampled token, unless `prompt_tokens` gives each one's length.
+
+    verl's default trainer has no padding. With its jagged `input_ids`, or with no lengths, the result is jagged too:
+    [B, N, layers, K], where N is each sequence's own length.
     """
     routings = _whole(routings)
-    width = whole_number("prompt_length", prompt_length, 1) + whole_number("response_length", response_length)
+    if getattr(input_ids, "is_nested", False) or (prompt_length is response_length is attention_mask is None):
+        return {"routed_experts": _verl_jagged(routings, input_ids, fill_gaps)}
+    prompt_length = whole_number("prompt_length", prompt_length, 1)
+    width = prompt_length + whole_number("response_length", response_length)
     if attention_mask is None:
         attention_mask = _verl_mask(routings, prompt_length, width, prompt_tokens)
     elif np.shape(attention_mask)[1:] != (width,):
@@ -113,6 +119,10 @@ def to_nemo_rl(routings: Iterable[Routing], *, token_ids: Sequence[Any] | None =
     return {"routed_experts": tensors}
 
 
+def jagged(sequences: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.nested.as_nested_tensor(list(sequences), layout=torch.jagged)
+
+
 def gap_error(request_id: str, position: int, trainer: str) -> InputError:
     return InputError(
         f"request {request_id!r} has no routing at position {position}, and {trainer} cannot route one token "
@@ -128,6 +138,17 @@ def _whole(routings: Iterable[Routing]) -> list[Routing]:
                 f"request {routing.request_id!r} was read in part: a trainer's layout needs all layers, from position 0"
             )
     return checked
+
+
+def _verl_jagged(routings: list[Routing], input_ids: Any, fill_gaps: bool) -> torch.Tensor:
+    sequences = []
+    token_ids = input_ids.unbind() if isinstance(input_ids, torch.Tensor) else input_ids
+    for routing, length in zip(routings, _lengths(routings, token_ids), strict=True):
+        _refuse_gaps(routing, length, "verl", fill_gaps)
+        experts = np.zeros((length, routing.shape.num_layers, routing.shape.top_k), np.int16)
+        _place(routing, experts)
+        sequences.append(torch.from_numpy(experts))
+    return jagged(sequences)
 
 
 def _verl_mask(
