@@ -90,6 +90,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=7, help="for each case")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "replay.csv")
+    parser.add_argument("--cases", type=int, default=len(CASES), help="run only the first few")
     options = parser.parse_args()
     config = transformers.AutoConfig.for_model("qwen3_moe", **WIDTH, num_hidden_layers=options.layers)
     torch.manual_seed(0)
@@ -100,7 +101,7 @@ def main():
         "versions": f"torch={torch.__version__} transformers={transformers.__version__}",
     }
     rows = []
-    for num_sequences, length, checkpointed in CASES:
+    for num_sequences, length, checkpointed in CASES[: options.cases]:
         if checkpointed:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         batch = own_batch(model.train(), num_sequences, length)

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from routelake.models.layers import Branch, MoeLayer
-from routelake.models.patches import Wrapper, wrapped
+from routelake.models.patches import Wrapper, wrapped, wrapped_all
 
 TOP_K = (torch.topk, torch.Tensor.topk)
 
@@ -58,7 +58,7 @@ class LastTopK(TorchFunctionMode):
         return result
 
 
-def _taps(layer: MoeLayer, route: Route) -> Iterator[wrapped]:
+def _taps(layer: MoeLayer, route: Route) -> Iterator[wrapped_all]:
     parts: dict[bool, torch.Tensor] = {}
 
     def join(forward: Wrapper, hidden: torch.Tensor, moe_mm_token_type_ids: Any = None) -> Any:

@@ -3,6 +3,7 @@
 Letters: T tokens, E experts, K top-k.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from routelake.models.taps import TOP_K, top_k_call
+from routelake.models.taps import TOP_K
+from routelake.train.replaying.rebinding import call_rebound, can_rebind
 
 _MASKED_FILL = (torch.masked_fill, torch.Tensor.masked_fill)
 _MAX = (torch.max, torch.Tensor.max)
+_WATCHED = frozenset((*TOP_K, *_MASKED_FILL))
 
 
 class Forcing(TorchFunctionMode):
@@ -23,41 +26,53 @@ class Forcing(TorchFunctionMode):
 
     def __init__(self, recorded: torch.Tensor, valid: torch.Tensor, num_experts: int) -> None:
         """`recorded` is [T, K] and `valid` [T, 1]."""
-        super().__init__()
         self.recorded, self.valid, self._num_experts = recorded, valid, num_experts
+        self.size = recorded.shape
         self.native: torch.Tensor | None = None  # [T, K], as narrow as `recorded`
         self.forced: torch.Tensor | None = None  # [T, K]
         self.num_rows: int | None = None  # how many tokens the router had
         self._unmasked: tuple[torch.Tensor, torch.Tensor] | None = None  # the last masked_fill's result, and its input
 
+    def run(self, route: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the router's method."""
+        if type(self) is Forcing and can_rebind(route):
+            return call_rebound(self.__torch_function__, route, args, kwargs)
+        with self:
+            return route(*args, **kwargs)
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if func in TOP_K:
-            call = top_k_call(args, kwargs)
-            scores, top_k = call.pop("input"), self.recorded.shape[1]
-            # A group-limited router's other calls are over groups, or over the experts within each.
-            if call["k"] == top_k and call.get("dim", -1) in (-1, self.num_dims - 1) and self._fits(scores):
-                native = torch.topk(scores.detach(), **call).indices.flatten(0, -2)
-                self._place(scores.device)
-                self.native = native.to(self.recorded.dtype)
-                self.forced = ids = torch.where(self.valid, self.recorded, native)
-                if self._unmasked and self._unmasked[0] is scores:  # an expert of a masked group keeps its true score
-                    scores = self._unmasked[1]
-                if self.num_dims > 2:
-                    ids = ids.view(*scores.shape[:-1], top_k)
-                return torch.return_types.topk((scores.gather(-1, ids), ids))
-        result = func(*args, **kwargs)
-        if func in _MASKED_FILL and args and args[0].shape == result.shape:
-            self._unmasked = result, args[0]
-        return result
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if func not in _WATCHED:
+            return result
+        scores = args[0] if args else (kwargs or {})["input"]
+        if func in _MASKED_FILL:
+            if scores.shape == result.shape:
+                self._unmasked = result, scores
+            return result
+        # A group-limited router's other calls are over groups, or over the experts within each.
+        native, (_, top_k) = result[1], self.size
+        shape = native.shape
+        if shape[-1] != top_k or shape[:-1] != scores.shape[:-1] or not self._fits(scores):
+            return result
+        self._place(native.device)
+        if self.num_dims > 2:
+            native = native.flatten(0, -2)
+        self.forced = ids = torch.where(self.valid, self.recorded, native)
+        self.native = native if native.dtype is self.recorded.dtype else native.to(self.recorded.dtype)
+        if self._unmasked and self._unmasked[0] is scores:  # an expert of a masked group keeps its true score
+            scores = self._unmasked[1]
+        if self.num_dims > 2:
+            ids = ids.view(shape)
+        return torch.return_types.topk((torch.gather(scores, -1, ids), ids))
 
     def _fits(self, scores: torch.Tensor) -> bool:
-        if scores.dim() != self.num_dims or scores.shape[-1] != self._num_experts:
+        *rows, num_experts = scores.shape
+        if len(rows) + 1 != self.num_dims or num_experts != self._num_experts:
             return False
-        self.num_rows = scores.shape[:-1].numel()
-        return self.num_rows == len(self.recorded)
+        self.num_rows = math.prod(rows)
+        return self.num_rows == self.size[0]
 
     def _place(self, device: torch.device) -> None:
         if self.recorded.device != device:  # the model is spread over several devices

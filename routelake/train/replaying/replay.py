@@ -6,9 +6,8 @@ Letters: B rows, S positions, T = B x S tokens, L layers, K top-k.
 import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from torch import nn
 
 from routelake.errors import InputError
 from routelake.models.layers import Branch, unwrap
-from routelake.models.patches import Wrapper, wrapped
+from routelake.models.patches import Patch, Wrapper, wrapped_all
 from routelake.train.data.batch import Batch, check_batch
 from routelake.train.replaying.checks import check_input, check_shape, described
 from routelake.train.replaying.forcing import Forcing, forcing_for
@@ -28,10 +27,13 @@ from routelake.train.torch_internals import checkpoint_signs, in_backward, never
 # Where transformers' layers and torch's CheckpointWrapper keep the function that checkpoints them.
 _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
+# Up to this many ids are widened at once. That saves two launches a layer, which only so small a batch can feel.
+_WIDE_IDS = 2**22
+
 _ACTIVE: set[nn.Module] = set()  # the decoders that are inside a block
 
 # One role for all, because a recomputation for one batch may come inside another batch's block.
-_patch = partial(wrapped, role="replay", traceable=False)
+_patched = partial(wrapped_all, role="replay", traceable=False)
 
 
 @contextmanager
@@ -60,10 +62,8 @@ class Replay:
         self._sites = [site for site in found.sites if site.moe or self._inputs.packed]
         device = next(found.sites[0].enclosing[-1].parameters(), batch.experts).device
         device = batch.experts.device if device.type in ("cpu", "meta") else device  # the weights may be offloaded
-        # As the batch has them, and as the routers see the tokens.
         self._recorded = batch.experts.to(device, non_blocking=True), batch.valid.to(device, non_blocking=True)
-        self._experts, self._valid = self._recorded[0].flatten(0, 1), self._recorded[1].reshape(-1, 1)
-        self._columns = {layer: column for column, layer in enumerate(batch.layers)}
+        self._lay_out(*self._recorded)
         self._native: dict[int, torch.Tensor] = {}  # by layer that took its routing
         self._altered: list[tuple[int, torch.Tensor]] = []  # whether a layer's ids changed on the way to the experts
         self._forcing: dict[Branch, Forcing] = {}  # from a router's call to its experts'
@@ -81,7 +81,8 @@ class Replay:
         """[B, S, L, K]: what each of the model's routers would have chosen, given the routing of the layers before."""
         self._check_taken()
         rows = self._inputs.rows
-        native = torch.stack([self._native[layer].to(self._experts.device) for layer in self._layers], 1)
+        native = torch.stack([self._native[layer].to(self._valid.device) for layer in self._layers], 1)
+        native = native.to(self._batch.experts.dtype)
         native = native.view(*(rows.shape if rows else self._batch.valid.shape), *native.shape[1:])
         return rows.pack(native) if rows else native
 
@@ -89,23 +90,30 @@ class Replay:
         """How often the model would have chosen otherwise. Only this call waits for the device."""
         recorded, valid = (each.flatten(0, 1) for each in self._recorded)
         if self._layers != self._batch.layers:
-            recorded = recorded[:, [self._columns[layer] for layer in self._layers]]
+            recorded = recorded[:, [self._batch.layers.index(layer) for layer in self._layers]]
         return compare(self.native_experts.flatten(0, 1), recorded, valid, self._layers)
+
+    def _lay_out(self, experts: torch.Tensor, valid: torch.Tensor) -> None:
+        """As the routers see the tokens: [T, K] by layer, and [T, 1]."""
+        experts = experts.flatten(0, 1)
+        if experts.numel() <= _WIDE_IDS:
+            experts = experts.long()
+        self._experts, self._valid = dict(zip(self._batch.layers, experts.unbind(1), strict=True)), valid.reshape(-1, 1)
 
     @contextmanager
     def _active(self) -> Iterator[None]:
         decoder = self._entrances[-1]
         if decoder in _ACTIVE:
             raise InputError("this model is already inside a replay block: give each micro-batch a block of its own")
-        with ExitStack() as stack:
-            stack.enter_context(self._forced(self._sites))
-            for module in {self._model, *self._entrances}:
-                stack.enter_context(_patch(module, "forward", partial(self._forward, module)))
-            stack.callback(setattr, self, "_open", False)
-            stack.callback(_ACTIVE.discard, decoder)
+        entrances = [(each, "forward", partial(self._forward, each)) for each in {self._model, *self._entrances}]
+        with self._forced(self._sites), _patched(entrances):
             self._open = True
             _ACTIVE.add(decoder)
-            yield
+            try:
+                yield
+            finally:
+                self._open = False
+                _ACTIVE.discard(decoder)
 
     # The model's forward pass
 
@@ -134,8 +142,7 @@ class Replay:
             names = inspect.signature(forward).parameters if args else ()
             args, kwargs = (), self._inputs.fit(dict(zip(names, args, strict=False)) | kwargs)
             if rows := self._inputs.rows:
-                experts, valid = map(rows.spread, self._recorded)
-                self._experts, self._valid = experts.flatten(0, 1), valid.reshape(-1, 1)
+                self._lay_out(*map(rows.spread, self._recorded))
         return args, kwargs
 
     @never_compiled
@@ -149,33 +156,27 @@ class Replay:
 
     # Its layers, in the forward pass and when a checkpoint recomputes them
 
-    @contextmanager
-    def _forced(self, sites: Iterable[Site]) -> Iterator[None]:
+    def _forced(self, sites: Iterable[Site]) -> wrapped_all:
         checkpointed: dict[tuple[nn.Module, str], list[Site]] = defaultdict(list)
-        with ExitStack() as stack:
-            for site in sites:
-                for patch in self._patches(site):
-                    stack.enter_context(patch)
-                for module, name in product(site.enclosing, _CHECKPOINT_FUNCTIONS):
-                    if name in vars(module):
+        patches: list[Patch] = []
+        step, route, dispatch = self._step, self._route, self._dispatch
+        for site in sites:
+            number, moe = site.number, site.moe
+            for module in site.recurrent if self._inputs.packed else ():
+                patches.append((module, "forward", partial(step, number, self._run_apart)))
+            if moe and len(moe.branches) > 1:
+                patches.append((moe.block, "forward", partial(step, number, self._split)))
+            for branch in moe.branches if moe else ():
+                for router in branch.routers:
+                    patches.append((router, branch.method, partial(step, number, partial(route, branch, router))))
+                if branch.experts is not None:
+                    patches.append((branch.experts, "forward", partial(step, number, partial(dispatch, branch))))
+            for module in site.enclosing:
+                for name in _CHECKPOINT_FUNCTIONS:
+                    if name in module.__dict__:
                         checkpointed[module, name].append(site)
-            for (module, name), inside in checkpointed.items():
-                stack.enter_context(_patch(module, name, partial(self._checkpoint, inside)))
-            yield
-
-    def _patches(self, site: Site) -> Iterator[wrapped]:
-        def patch(module: nn.Module, name: str, step: Wrapper, *args: Any) -> wrapped:
-            return _patch(module, name, partial(self._step, site.number, partial(step, *args)))
-
-        for module in site.recurrent if self._inputs.packed else ():
-            yield patch(module, "forward", self._run_apart)
-        if site.moe and len(site.moe.branches) > 1:
-            yield patch(site.moe.block, "forward", self._split)
-        for branch in site.moe.branches if site.moe else ():
-            for router in branch.routers:
-                yield patch(router, branch.method, self._route, branch, router)
-            if branch.experts is not None:
-                yield patch(branch.experts, "forward", self._dispatch, branch)
+        patches += [(*place, partial(self._checkpoint, inside)) for place, inside in checkpointed.items()]
+        return _patched(patches)
 
     @never_compiled
     def _checkpoint(self, sites: list[Site], checkpoint: Wrapper, function: Wrapper, /, *args: Any, **kw: Any) -> Any:
@@ -202,8 +203,8 @@ class Replay:
     def _note_checkpoints(self, number: int) -> None:
         signs = checkpoint_signs()
         if number not in self._bound:
-            self._loose_now |= any(signs)
-            self._loose |= any(signs)
+            if any(signs):
+                self._loose_now = self._loose = True
         elif signs != self._bound[number]:
             raise InputError(f"layer {number} has a checkpoint of its own inside the model's: remove one of the two")
 
@@ -218,16 +219,15 @@ class Replay:
     def _tokens_of(self, number: int, branch: Branch) -> torch.Tensor | None:
         """Which tokens go to this branch, unless all do."""
         is_image = self._is_image.get(number)
-        return None if is_image is None else (is_image == branch.for_images).to(self._experts.device)
+        return None if is_image is None else (is_image == branch.for_images).to(self._valid.device)
 
     def _route(self, branch: Branch, router: nn.Module, number: int, forward: Wrapper, /, *args: Any, **kw: Any) -> Any:
         self._note_checkpoints(number)
-        recorded, valid = self._experts[:, self._columns[number]], self._valid
-        if (tokens := self._tokens_of(number, branch)) is not None:
+        recorded, valid = self._experts[number], self._valid
+        if self._is_image and (tokens := self._tokens_of(number, branch)) is not None:
             recorded, valid = recorded[tokens], valid[tokens]
         self._forcing[branch] = forcing = forcing_for(router, recorded, valid, self._batch.shape.num_experts)
-        with forcing:
-            output = forward(*args, **kw)
+        output = forcing.run(forward, args, kw)
         if branch.experts is None:
             self._take(number, branch, forcing.forced)
         return output
@@ -239,9 +239,15 @@ class Replay:
     def _take(self, number: int, branch: Branch, ids: Any) -> None:
         """See that the ids that the layer goes on with are the forced ones."""
         forcing = self._forcing.pop(branch, None)
-        if forcing is not None and forcing.num_rows not in (None, len(forcing.recorded)):
+        if forcing is not None and forcing.num_rows not in (None, forcing.size[0]):
             raise InputError(f"layer {number} routes {forcing.num_rows} tokens, but {described(self._batch)}")
-        if forcing is None or forcing.forced is None or forcing.native is None or ids.numel() != forcing.forced.numel():
+        forced = forcing and forcing.forced
+        if (
+            not forcing
+            or forced is None
+            or forcing.native is None
+            or (ids is not forced and ids.numel() != forced.numel())
+        ):
             raise InputError(
                 f"layer {number} did not take its routing: {type(branch.routers[0]).__name__} chose its experts "
                 f"without a top-{self._batch.shape.top_k} over [tokens, {self._batch.shape.num_experts}] scores"
@@ -257,7 +263,7 @@ class Replay:
         if (tokens := self._tokens_of(number, branch)) is None:
             self._native[number] = forcing.native
         else:
-            whole = self._native.setdefault(number, torch.empty_like(self._experts[:, 0]))
+            whole = self._native.setdefault(number, torch.empty_like(self._experts[number]))
             whole[tokens] = forcing.native.to(whole.device)
 
     def _is_anothers(self, layer: int) -> bool:
@@ -278,7 +284,7 @@ class Replay:
             raise InputError(f"layer {idle[0]} did not take its routing: its experts never ran")
         altered, self._altered = self._altered, []
         if altered:
-            flags = torch.stack([flag.to(self._experts.device) for _, flag in altered]).tolist()
+            flags = torch.stack([flag.to(self._valid.device) for _, flag in altered]).tolist()
             if any(flags):
                 number, _ = altered[flags.index(True)]
                 raise InputError(f"layer {number} did not take its routing: the ids changed after its router")
