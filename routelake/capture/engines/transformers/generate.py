@@ -17,27 +17,34 @@ from routelake.errors import InputError
 from routelake.lake.write.writer_process import AnyWriter
 from routelake.models.layers import MoeLayer, unwrap
 from routelake.models.moe import layers_to_record
-from routelake.models.patches import wrapped
+from routelake.models.patches import Wrapper, wrapped
 from routelake.models.taps import tapped
+from routelake.validation import number
 
 
 @contextmanager
-def record_generate(model: Any, writer: AnyWriter, *, logprobs: bool = True) -> Iterator["GenerateRecording"]:
+def record_generate(
+    model: Any, writer: AnyWriter, *, logprobs: bool = True, temperature: float = 1.0
+) -> Iterator["GenerateRecording"]:
     """Record the routing of `recording.generate(...)` calls. Leaving the block hands everything to the writer.
 
-    `logprobs` also stores each sampled token's log-probability under the model, before temperature and the like.
+    `logprobs` also stores each sampled token's log-probability under the model at this `temperature`, whatever the
+    sampler does with the logits.
     """
+    if not number("temperature", temperature) > 0:
+        raise InputError(f"temperature must be above 0, not {temperature!r}")
     layers = layers_to_record(model, writer.run.shape)
     device = unwrap(model).device if unwrap(model).device.type == "cuda" else "cpu"
     with Recorder(writer, num_blocks=1, page_size=1, device=device, when_full="wait") as recorder:
-        yield GenerateRecording(model, layers, recorder, logprobs)
+        yield GenerateRecording(model, layers, recorder, temperature if logprobs else None)
 
 
 class GenerateRecording:
     """Made by `record_generate`."""
 
-    def __init__(self, model: Any, layers: list[MoeLayer], recorder: Recorder, logprobs: bool) -> None:
-        self._model, self._layers, self._recorder, self._logprobs = model, layers, recorder, logprobs
+    def __init__(self, model: Any, layers: list[MoeLayer], recorder: Recorder, temperature: float | None) -> None:
+        """Without a `temperature`, no log-probability is stored."""
+        self._model, self._layers, self._recorder, self._temperature = model, layers, recorder, temperature
 
     @property
     def counters(self) -> Counters:
@@ -57,15 +64,22 @@ class GenerateRecording:
 
         `request_ids` has one entry per returned sequence. `groups` and `labels` have one per prompt.
         """
+        model = unwrap(self._model)
+        config = model._prepare_generation_config(kwargs.get("generation_config"), **_options(kwargs))[0]
+        check_method(config, kwargs)
+        requests = describe_requests(request_ids, groups, labels, step, config.num_return_sequences or 1)
+        generate = getattr(self._model, "generate", model.generate)  # PEFT has its own, DDP none
+        return self._record(requests, policy_version, generate, *args, **kwargs)
+
+    def _record(
+        self, requests: list[Request], policy_version: int | None, generate: Wrapper, /, *args: Any, **kwargs: Any
+    ) -> Any:
         model, recorder = unwrap(self._model), self._recorder
         if recorder._launcher is None:
             raise InputError("this recording is closed: call generate inside the `with record_generate(...)` block")
-        config = model._prepare_generation_config(kwargs.get("generation_config"), **_options(kwargs))[0]
-        _check_method(config, kwargs)
-        requests = describe_requests(request_ids, groups, labels, step, config.num_return_sequences or 1)
         recorder.set_policy_version(policy_version)
         recorder.clear_requests()
-        call = _Call(recorder, len(requests), self._logprobs)
+        call = _Call(recorder, len(requests), self._temperature)
         with ExitStack() as stack:
             stack.callback(recorder._forward.cancel)
             stack.enter_context(tapped(self._layers, recorder.route))
@@ -73,16 +87,21 @@ class GenerateRecording:
             stack.enter_context(wrapped(model, "_prefill", call.prefill))
             stack.enter_context(wrapped(model, "prepare_inputs_for_generation", call.before_forward))
             stack.enter_context(wrapped(model, "_update_model_kwargs_for_generation", call.after_forward))
-            output = getattr(self._model, "generate", model.generate)(*args, **kwargs)  # PEFT has its own, DDP none
+            output = generate(*args, **kwargs)
         recorder.finish(call.finished(requests, output if isinstance(output, torch.Tensor) else output.sequences))
         return output
+
+    def _drain(self) -> None:
+        """Wait until the writer has every request. Any thread may call it."""
+        assert self._recorder._appender is not None
+        self._recorder._appender.drain()
 
 
 class _Call:
     """Follows one call from outside the model's forward pass, which may be compiled."""
 
-    def __init__(self, recorder: Recorder, batch_size: int, logprobs: bool) -> None:
-        self._recorder, self._batch_size, self._wants_logprobs = recorder, batch_size, logprobs
+    def __init__(self, recorder: Recorder, batch_size: int, temperature: float | None) -> None:
+        self._recorder, self._batch_size, self._temperature = recorder, batch_size, temperature
         self._step = ExitStack()
         self._chunk_start: int | None = None  # the next column, during a chunked prefill
         self._logits: torch.Tensor | None = None
@@ -141,7 +160,7 @@ class _Call:
         self._step.close()
         if len(self._stopped) < 2:  # the prefill and the first decode step, which may be the first compiled one
             self._recorder.check_layers()
-        self._logits = outputs.logits[:, -1] if self._wants_logprobs else None
+        self._logits = None if self._temperature is None else outputs.logits[:, -1]
         return original(outputs, *args, **kwargs)
 
     def stopping_criteria(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -186,7 +205,8 @@ class _Call:
     def _after_sampling(self, sampled: torch.Tensor, stopped: torch.Tensor) -> None:
         self._stopped.append(stopped)
         if self._logits is not None:
-            logprobs = torch.log_softmax(self._logits, 1, dtype=torch.float32)
+            logits = self._logits if self._temperature == 1 else self._logits.float() / self._temperature
+            logprobs = torch.log_softmax(logits, 1, dtype=torch.float32)
             # A finished sequence's padding may lie outside the vocabulary.
             self._logprobs.append(logprobs.gather(1, sampled.to(logprobs.device).clamp(0, logprobs.shape[1] - 1)))
             self._logits = None
@@ -196,7 +216,7 @@ def _options(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in kwargs.items() if name != "generation_config"}
 
 
-def _check_method(config: Any, kwargs: dict[str, Any]) -> None:
+def check_method(config: Any, kwargs: dict[str, Any]) -> None:
     method = config.get_generation_mode(kwargs.get("assistant_model")).value.replace("_", " ")
     if kwargs.get("custom_generate") is not None:
         method = "custom_generate"

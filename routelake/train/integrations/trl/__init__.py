@@ -1,0 +1,1 @@
+"""Routing replay in TRL. Users import it from `routelake.trl`."""
