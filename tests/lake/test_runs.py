@@ -101,3 +101,13 @@ def test_a_deleted_run_stops_its_readers_and_writers_and_frees_its_name(lake_url
     assert lake.gc().files == ()
     assert {key.split("/")[0] for key in lake.gc(grace=0).files} == {"bookkeeping", "commits", "expert_load", "tokens"}
     assert (new.request_ids(), new.verify().ok) == (["b"], True)
+
+
+def test_sharing_is_asked_for_but_not_insisted_on(tmp_path):
+    lake = Lake(tmp_path)
+    assert not lake.create_run("plain", SHAPE).share_prefixes
+    assert not lake.create_run("plain", SHAPE, share_prefixes=True).share_prefixes
+    assert lake.create_run("shared", SHAPE, share_prefixes=True).share_prefixes
+    assert lake.create_run("shared", SHAPE).share_prefixes
+    with pytest.raises(InputError, match="exists with share_prefixes=True"):
+        lake.create_run("shared", SHAPE, share_prefixes=False)
