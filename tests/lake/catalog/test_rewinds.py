@@ -1,7 +1,6 @@
 """A job that restarts from a checkpoint."""
 
 import pickle
-import shutil
 
 import numpy as np
 import pytest
@@ -169,7 +168,9 @@ def test_each_call_begins_an_attempt_unless_it_names_the_same_launch(lake):
     assert run.rewind(1, launch="job-2") == 5
 
 
-@pytest.mark.parametrize(("other_step", "attempt", "left"), [(2, 1, ["s0", "s1"]), (1, 2, ["s0"]), (3, 2, ["s0", "s1"])])
+@pytest.mark.parametrize(
+    ("other_step", "attempt", "left"), [(2, 1, ["s0", "s1"]), (1, 2, ["s0"]), (3, 2, ["s0", "s1"])]
+)
 def test_of_two_rewinds_at_once_both_count(lake, run, other_step, attempt, left):
     others = []
 
