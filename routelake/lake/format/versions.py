@@ -6,6 +6,7 @@ and writing leaves them out again. So the rest of the package reads as if there 
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -48,13 +49,21 @@ class FormatVersion:
             f"a run of format version {self.number} cannot hold {what}: run `routelake upgrade` on it first"
         )
 
+    def lacks(self, entry: Mapping[str, Any]) -> list[str]:
+        """What only a later version can hold of an entry, or of some of its columns. Attempt 0 is like none."""
+        if self is NEWEST:
+            return []
+        used = [name for name in self._later_columns if entry.get(name) is not None]
+        used = [name for name in used if name != "attempt" or entry[name]]
+        return used if (kind := entry.get("kind", "segment")) in self.kinds else [*used, kind]
+
     def check(self, entry: Mapping[str, Any]) -> None:
-        """Refuse an entry, or some of its columns, that only a later version can hold. Attempt 0 is like none."""
-        if self is not NEWEST:
-            used = {name for name, value in entry.items() if (value if name == "attempt" else value is not None)}
-            too_new = used.intersection(NEWEST.entry.names).difference(self.entry.names)
-            if too_new := too_new | {entry.get("kind", "segment")} - self.kinds:
-                raise self.refuse(", ".join(sorted(too_new)))
+        if too_new := self.lacks(entry):
+            raise self.refuse(", ".join(too_new))
+
+    @cached_property
+    def _later_columns(self) -> list[str]:
+        return sorted(set(NEWEST.entry.names).difference(self.entry.names))
 
 
 def _records(**parts: pa.DataType) -> pa.DataType:

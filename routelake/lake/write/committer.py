@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ from routelake.lake.write.repeats import BatchLayout, Place, Repeats, may_be_cut
 
 logger = logging.getLogger("routelake")
 
+_UPGRADE_SECONDS = 1.0  # between looks for an upgrade, while entries are refused for want of one
 _REVISED = {Kind.ANNOTATION, Kind.METRIC}  # of these, the value that was flushed last counts
 
 
@@ -41,7 +43,7 @@ class Prepared:
 
 
 class Committer:
-    """A writer id and its sequence of commits. Only `encode` may be called from a second thread.
+    """A writer id and its sequence of commits. Only `encode` and `manifest_for` may be called from a second thread.
 
     It takes up to `memory_bytes` to remember what it has stored.
     """
@@ -60,10 +62,14 @@ class Committer:
         self._outdated = Outdated(store, manifest)
         self._attempts = WriterAttempts(store, manifest)
         self._markers = Markers(store, self._keys, "")
+        self._next_check = 0.0
 
-    @property
-    def manifest(self) -> Manifest:
-        """As of the last commit, so it follows an upgrade."""
+    def manifest_for(self, entry: Mapping[str, Any]) -> Manifest:
+        """As of the last commit. If that version cannot hold the entry, see whether the run has been upgraded."""
+        if self._manifest.version.lacks(entry) and time.monotonic() >= self._next_check:
+            with suppress(StorageError):
+                self._check_run()
+            self._next_check = time.monotonic() + _UPGRADE_SECONDS
         return self._manifest
 
     def current_attempt(self) -> int | None:

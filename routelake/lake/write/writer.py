@@ -69,7 +69,8 @@ class Writer:
         if metadata.get("attempt") is None:
             metadata["attempt"] = self._attempt
         try:
-            segment = build_segment(self._committer.manifest, request_id, token_ids, experts, self._source, **metadata)
+            manifest = self._committer.manifest_for(metadata)
+            segment = build_segment(manifest, request_id, token_ids, experts, self._source, **metadata)
         except InputError as error:
             raise InputError(f"request {request_id!r}: {error}") from None
         queue = self._own_queue()
@@ -95,7 +96,7 @@ class Writer:
             for name, value in values.items()
         ]
         entry = entry | {"annotations": numbers, "captured_at": datetime.now(UTC), "attempt": self._attempt}
-        self._committer.manifest.version.check(entry)
+        self._committer.manifest_for(entry).version.check(entry)
         self._own_queue().add(entry, _ENTRY_BYTES, reserve=True)
 
     def flush(self, timeout: float | None = None) -> None:

@@ -89,7 +89,6 @@ def test_what_was_open_before_the_upgrade_follows_it(lake):
         (run := lake.run("narrow")).upgrade()
         run.rewind(3)
         append(straggler, "late", step=3)
-        straggler.flush()
         append(straggler, "told", step=3, attempt=1)
     put(opener, "fresh", step=3, episode="e")
     for _ in ("as written", "compacted"):
@@ -117,8 +116,9 @@ def test_a_compaction_that_an_upgrade_overtakes_loses_nothing(lake):
 
 def test_an_upgrade_does_not_bring_back_a_deleted_run(lake):
     run = lake.run("narrow")
-    with watched(lake, lambda method, *_: method == "put_if_absent" and Lake(lake.url).delete_run("narrow")):
-        pytest.raises(NotFoundError, run.upgrade)
+    deleted_meanwhile = watched(lake, lambda method, *_: "absent" in method and Lake(lake.url).delete_run("narrow"))
+    with deleted_meanwhile, pytest.raises(NotFoundError):
+        run.upgrade()
     assert lake.runs() == []
 
 

@@ -96,10 +96,10 @@ def test_gc_ends_the_extra_calls_for_a_writer_that_died_after_its_marker(lake, r
 
 def test_a_writer_that_may_not_delete_leaves_few_markers(lake, run):
     committer = committer_of(run)
-    with failing(lake, lambda method, *_: method == "delete" and StorageError("denied")):
-        for number in range(1, 10):
+    for number in range(1, 10):
+        with failing(lake, lambda method, *_: method == "delete" and StorageError("denied")):
             commit(committer)
-            assert look(lake, run)[1] == number
+        assert look(lake, run)[1] == number
     assert markers(lake) == [0, 1, 2, 3, keys.ANY_SEQUENCE]
 
 
