@@ -8,6 +8,7 @@ import pytest
 from routelake import FormatError, InputError, Lake, NotFoundError, StorageError
 from routelake.lake.write import attempts
 from tests.lake.common import SHAPE, calls_to, failing, files_in, left_in_a_spool, outage, put, rows, tokens, watched
+from tests.lake.format.test_format import DOCS, examples
 
 
 @pytest.fixture
@@ -276,3 +277,9 @@ def test_the_commands_rewind_and_delete_an_attempt(lake, run, routelake_cli):
     assert "at attempt 1" in routelake_cli("rewind", lake.url, "--run", "run", "--step", 1).out
     assert "Deleted 3 requests" in routelake_cli("delete", lake.url, "--run", "run", "--attempt", 0).out
     assert lake.run("run", attempt=0).request_ids() == ["s0"]
+
+
+def test_the_example_of_the_page_on_restarts_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples((DOCS / "restarts.md").read_text())[0], names := {})
+    assert names["run"].get("step3").attempt == 1
