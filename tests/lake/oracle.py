@@ -21,8 +21,10 @@ class Written:
     step: int
     version: int
     final: bool
+    parent: str | None = None
+    inherited: tuple = ()  # the parent's tokens before `start`, as `merged` gives them
 
-    def append_to(self, writer, request_id, shape):
+    def append_to(self, writer, request_id, shape, **keywords):
         blank = np.full((shape.num_moe_layers, shape.top_k), -1)
         writer.append(
             request_id,
@@ -35,6 +37,8 @@ class Written:
             step=self.step,
             policy_version=self.version,
             final=self.final,
+            parent=self.parent,
+            **keywords,
         )
 
     def row(self, position):
@@ -58,7 +62,9 @@ def merged(segments):
     for position in range(segments[-1].stop):
         holders = [segment for segment in segments if segment.start <= position < segment.stop]
         token = Token()
-        if holders:
+        if position < len((child := segments[0]).inherited):
+            token = replace(child.inherited[position], step=child.step, cached=position < child.cached_tokens)
+        elif holders:
             winner = next((segment for segment in holders if segment.row(position) is not None), holders[0])
             token = Token(
                 token_id=next((s.token_ids[position] for s in holders if s.token_ids), None),
@@ -79,6 +85,7 @@ def last(segments):
 
 def is_complete(segments):
     supplied = {position for s in segments for position in range(s.start, s.start + len(s.rows))}
+    supplied.update(range(len(segments[0].inherited)))
     return last(segments).final and supplied >= set(range(last(segments).stop - 1))
 
 
@@ -108,9 +115,12 @@ def load(requests, shape):
     return Counter((row[1], *row[4:8], row[9]) for row in routing_rows(requests, shape))
 
 
-def assert_reads_equal(run, requests):
+def assert_reads_equal(run, requests, unread=()):
+    """Returns what it has read."""
     assert run.request_ids() == sorted(requests)
-    for (request_id, segments), routing in zip(requests.items(), run.get_many(requests), strict=True):
+    requests = {request_id: segments for request_id, segments in requests.items() if request_id not in unread}
+    routings = run.get_many(requests)
+    for (request_id, segments), routing in zip(requests.items(), routings, strict=True):
         read = [
             Token(
                 token_id=None if routing.token_ids[i] == -1 else routing.token_ids[i],
@@ -123,10 +133,11 @@ def assert_reads_equal(run, requests):
         ]
         assert read == [replace(token, step=None, cached=False) for token in merged(segments)], request_id
         assert (routing.complete, routing.step) == (is_complete(segments), last(segments).step)
+    return routings
 
 
-def assert_views_equal(url, shape, requests, expired_load=()):
-    with routelake.connect(url) as connection:
+def assert_views_equal(url, shape, requests, expired_load=(), **options):
+    with routelake.connect(url, **options) as connection:
 
         def select(query):
             return Counter(connection.sql(query).fetchall())
