@@ -7,7 +7,7 @@ every lock as it is, but not the thread that would have released it.
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -63,8 +63,24 @@ def one_core() -> threading.Semaphore:
 
     More such threads than cores only take the GIL and the caches from each other.
     """
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return threading.Semaphore(count or 1)
+    return threading.Semaphore(num_cores())
+
+
+def num_cores() -> int:
+    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
+
+
+_lasting_pools: PerProcess[dict[int, ThreadPoolExecutor]] = PerProcess(dict)  # by their size
+
+
+def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
+    """For work that waits for nothing, so it may not be nested. Calls are served in the order in which they come.
+
+    The threads last, since the allocators keep memory for each: new ones would fault it in again, and then strand it.
+    """
+    size, pools = min(threads, num_cores()), _lasting_pools()
+    pool = pools.get(size) or pools.setdefault(size, ThreadPoolExecutor(size, "routelake-core"))
+    return _map_in(pool, function, items)
 
 
 @functools.cache
@@ -79,10 +95,13 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], thre
     items = list(items)
     if len(items) > 1:
         with ThreadPoolExecutor(min(threads, len(items)), "routelake") as pool:
-            try:
-                results = pool.map(function, items)
-            except RuntimeError:
-                pass  # No thread starts once the interpreter is exiting, and the last flush runs then.
-            else:
-                return list(results)
+            return _map_in(pool, function, items)
     return [function(item) for item in items]
+
+
+def _map_in(pool: ThreadPoolExecutor, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    try:
+        results = pool.map(function, items)
+    except RuntimeError:  # No pool takes work once the interpreter is exiting, and the last flush runs then.
+        results = map(function, items)
+    return list(results)

@@ -5,23 +5,31 @@ checksum stands just before the footer, in bytes that Parquet readers never look
 """
 
 import zlib
+from typing import TypeVar
 
 from routelake.errors import FormatError
+
+Data = TypeVar("Data", bytes, memoryview)
 
 _MARK = b"RLKCRC32"
 
 
 def added(data: bytes) -> bytes:
+    return b"".join(added_in_pieces(memoryview(data)))
+
+
+def added_in_pieces(data: memoryview) -> list[bytes | memoryview]:
+    """`added`, without a copy."""
     footer = _footer_start(data)
-    return b"".join([data[:footer], _MARK, zlib.crc32(data).to_bytes(4, "little"), data[footer:]])
+    return [data[:footer], _MARK, zlib.crc32(data).to_bytes(4, "little"), data[footer:]]
 
 
-def is_present(data: bytes) -> bool:
+def is_present(data: bytes | memoryview) -> bool:
     mark = _footer_start(data) - 4 - len(_MARK)
-    return mark >= 0 and data.startswith(_MARK, mark)
+    return mark >= 0 and bytes(data[mark : mark + len(_MARK)]) == _MARK
 
 
-def checked(data: bytes, location: str) -> bytes:
+def checked(data: Data, location: str) -> Data:
     """The same bytes, unless they fail their checksum. A file without one passes."""
     if is_present(data):
         view, footer = memoryview(data), _footer_start(data)
@@ -31,5 +39,5 @@ def checked(data: bytes, location: str) -> bytes:
     return data
 
 
-def _footer_start(data: bytes) -> int:
+def _footer_start(data: bytes | memoryview) -> int:
     return len(data) - 8 - int.from_bytes(data[-8:-4], "little")

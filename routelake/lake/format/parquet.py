@@ -31,17 +31,24 @@ def with_optional(schema: pa.Schema, columns: Mapping[str, pa.DataType]) -> pa.S
 
 def encode(schema: pa.Schema, row_groups: Iterable[pa.Table], **options: Any) -> bytes:
     """With a checksum over the whole file, which `decode` verifies."""
-    return checksum.added(bytes(encode_in_place(schema, row_groups, **options)))
-
-
-def encode_in_place(schema: pa.Schema, row_groups: Iterable[pa.Table], **options: Any) -> memoryview:
-    """For token files: a commit vouches for their footer, and a copy would hold the GIL for milliseconds."""
     sink = pa.BufferOutputStream()
+    _write(sink, schema, row_groups, options)
+    return checksum.added(sink.getvalue().to_pybytes())
+
+
+def encode_in_place(schema: pa.Schema, row_groups: Iterable[pa.Table], max_size: int, **options: Any) -> memoryview:
+    """For token files, whose footer a commit vouches for. A growing buffer would be copied and faulted in twice."""
+    buffer = pa.py_buffer(np.empty(max_size, np.uint8))
+    sink = pa.FixedSizeBufferWriter(buffer)
+    _write(sink, schema, row_groups, options)
+    return memoryview(buffer[: sink.tell()])
+
+
+def _write(sink: pa.NativeFile, schema: pa.Schema, row_groups: Iterable[pa.Table], options: dict[str, Any]) -> None:
     settings = {"compression": "zstd", "compression_level": 1, "write_page_checksum": True, "store_schema": False}
     with pq.ParquetWriter(sink, schema, **settings, **options) as writer:
         for row_group in row_groups:
             writer.write_table(row_group)
-    return memoryview(sink.getvalue())
 
 
 def open_file(data: Any, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:

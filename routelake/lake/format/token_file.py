@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from routelake.lake.format import packing, parquet
+from routelake.lake.format import checksum, packing, parquet
 from routelake.lake.format.packing import Words
 from routelake.lake.format.segment import UNKNOWN, Segment
 from routelake.lake.shape import ModelShape
 
 # A read decodes whole row groups, so they are small; below this, files grow, as zstd finds fewer repeated prompts.
 ROW_GROUP_TOKENS = 4096
+_CHUNK_OVERHEAD = 512  # bytes at most, for one column of one row group, in its pages' headers and in the footer
 NULL_AS = {"token_id": UNKNOWN, "logprob": np.nan, "policy_version": UNKNOWN}
 
 _TOKEN_FIELDS = [
@@ -111,6 +112,7 @@ def encode_layout(layout: Layout, gather: Callable[[int, int], Tokens], shape: M
     return parquet.encode_in_place(
         file_schema,
         _row_groups(layout, gather, file_schema),
+        _max_size(layout, len(file_schema)),
         use_dictionary=["request_id", "segment_row", "policy_version"],
         column_encoding={"position": "DELTA_BINARY_PACKED"},
         write_statistics=["request_id", "segment_row", "position"],
@@ -118,18 +120,38 @@ def encode_layout(layout: Layout, gather: Callable[[int, int], Tokens], shape: M
     )
 
 
-def decode(data: bytes, shape: ModelShape, location: str) -> Tokens:
+def _max_size(layout: Layout, num_columns: int) -> int:
+    """More than the file can take, even if nothing in it compresses."""
+    num_rows, ids = int(layout.first_rows[-1]), [len(name.encode()) for name in layout.request_ids]
+    # A row group holds its ids once, and the lowest and highest again in its statistics, two or three times.
+    headers = _CHUNK_OVERHEAD * num_columns + 12 * max(ids, default=0)
+    return (
+        (9 * num_columns + 8) * num_rows + 2 * sum(ids) + 32 * len(ids) + (num_rows // ROW_GROUP_TOKENS + 2) * headers
+    )
+
+
+def decode(data: bytes | memoryview, shape: ModelShape, location: str) -> Tokens:
     """A whole file. Every column's checksums are verified."""
     file_schema = schema(shape).set(0, pa.field("request_id", pa.string(), nullable=False))
-    table = parquet.decode(data, file_schema, location)
+    with parquet.damage_named(location):
+        file = parquet.open_file(checksum.checked(data, location))
+        tokens, first = Tokens.empty(file.metadata.num_rows, shape), 0
+        for number in range(file.num_row_groups):  # one by one, or all would be in memory twice
+            table = parquet.conform(file.read_row_group(number, file_schema.names, use_threads=False), file_schema)
+            _copy_rows(table, tokens[first : first + len(table)])
+            first += len(table)
+        if first != len(tokens.valid):
+            raise ValueError("it has lost rows")
+    return tokens
+
+
+def _copy_rows(table: pa.Table, tokens: Tokens) -> None:
     words = table.columns[len(_TOKEN_FIELDS) :]
-    tokens = Tokens.empty(len(table), shape)
     for name, null in NULL_AS.items():
         getattr(tokens, name)[:] = parquet.filled(table[name], null)
     for index, column in enumerate(words):
         tokens.words[index] = parquet.filled(column, 0)
     tokens.valid[:] = words[0].is_valid().to_numpy()
-    return tokens
 
 
 def _row_groups(layout: Layout, gather: Callable[[int, int], Tokens], file_schema: pa.Schema) -> Iterator[pa.Table]:

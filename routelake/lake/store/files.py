@@ -211,13 +211,13 @@ class FolderStore(FsspecStore):
             os.rmdir(os.path.dirname(path))
 
 
-def write_file(path: Path, data: bytes | memoryview, replace: bool = True) -> bool:
+def write_file(path: Path, data: bytes | memoryview | list[bytes | memoryview], replace: bool = True) -> bool:
     """The file appears whole, and is on the disk when this returns. False if it exists and may not be replaced."""
     _make_folder(path.parent)
     temporary = path.with_name(temporary_name())
     try:
         with temporary.open("wb") as file:
-            file.write(data)
+            file.writelines(data if isinstance(data, list) else [data])
             file.flush()
             os.fsync(file.fileno())
         if replace:

@@ -12,7 +12,7 @@ from routelake.lake.format import keys, token_file
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.rollup import Rollup, Stretch
 from routelake.lake.format.segment import Segment
-from routelake.lake.threads import one_core, parallel_map
+from routelake.lake.threads import map_on_cores
 from routelake.lake.write.repeats import BatchLayout
 
 
@@ -38,9 +38,10 @@ class Batch:
     layout: BatchLayout | None = None
     encoded: Encoded | None = None  # by that layout
     encoding: threading.Lock = field(default_factory=threading.Lock)
+    threads: int = 1  # that may encode it
 
 
-def encode_files(manifest: Manifest, stored: list[Segment], counted: list[Segment]) -> Encoded:
+def encode_files(manifest: Manifest, stored: list[Segment], counted: list[Segment], threads: int) -> Encoded:
     """A token file for each partition of the `stored` segments, and the rollup of the `counted`, side by side."""
     partitions: dict[str, list[Segment]] = defaultdict(list)
     for segment in stored:
@@ -48,7 +49,8 @@ def encode_files(manifest: Manifest, stored: list[Segment], counted: list[Segmen
     # The largest first, so that the last to end leaves the other cores idle for the shortest time.
     by_size = sorted(partitions.items(), key=lambda item: -sum(len(segment.token_ids) for segment in item[1]))
     jobs: list[Callable[[], Any]] = [partial(_encode_tokens, manifest, *partition) for partition in by_size]
-    *token_files, rollup = parallel_map(operator.call, [*jobs, partial(_encode_rollup, manifest, counted)])
+    jobs.append(partial(_encode_rollup, manifest, counted))
+    *token_files, rollup = map_on_cores(operator.call, jobs, threads)
     return Encoded(rollup, token_files)
 
 
@@ -61,14 +63,12 @@ def _partition(manifest: Manifest, request_id: str) -> str:
 def _encode_tokens(manifest: Manifest, partition: str, segments: list[Segment]) -> TokenData:
     # Samples of one prompt lie side by side, where they compress together and are read together.
     segments = sorted(segments, key=lambda segment: (segment.info.step or 0, segment.info.group_id or ""))
-    with one_core():
-        data, first_rows = token_file.encode(segments, manifest.shape)
+    data, first_rows = token_file.encode(segments, manifest.shape)
     return TokenData(partition, data, dict(zip(segments, first_rows, strict=True)))
 
 
 def _encode_rollup(manifest: Manifest, segments: list[Segment]) -> bytes | None:
-    with one_core():
-        rollup = Rollup(manifest).add(map(_stretch, segments))
+    rollup = Rollup(manifest).add(map(_stretch, segments))
     return rollup.encode() if rollup else None
 
 

@@ -29,7 +29,7 @@ logger = logging.getLogger("routelake")
 SLOW_SECONDS = 5.0  # a batch that has been due this long goes to the spool, as all do while the store is failing
 _SPOOL_SECONDS = 15.0  # how long past its timeout a flush waits for a disk that is slow too
 _HALT_SECONDS = 3.0  # a thread that takes longer is waiting for the network, where it does no harm
-_ENCODED_AHEAD = 2  # batches; with one, cores stand idle while its largest bucket is finished
+_ENCODED_AHEAD = 3  # batches; with fewer, cores stand idle while the first is sent
 ADOPT_SECONDS = 30.0  # between looks for what other writers have left in the spool since
 
 
@@ -105,6 +105,13 @@ class BatchQueue:
                 self._changed.notify_all()
             self._start()
             return True
+
+    def may_hold(self, request_ids: Collection[str]) -> bool:
+        """Whether a segment of one of these requests is not yet committed. A batch in the spool may have any."""
+        wanted = set(request_ids)
+        with self._changed:
+            batches = [item.batch for item in self._queue]
+        return any(batch is None or any(each.info.request_id in wanted for each in batch.segments) for batch in batches)
 
     def close(self) -> None:
         """Take no more entries, and seal the writer with its last commit."""
@@ -189,7 +196,8 @@ class BatchQueue:
 
     def _tail(self) -> tuple[QueuedBatch, Batch]:
         if not self._queue or self._queue[-1].stage is not Stage.FILLING:
-            self._queue.append(QueuedBatch(time.monotonic() + self._limits.batch_age))
+            batch = Batch(threads=self._limits.threads)
+            self._queue.append(QueuedBatch(time.monotonic() + self._limits.batch_age, batch=batch))
             self._changed.notify_all()
         tail = self._queue[-1]
         assert tail.batch is not None
@@ -274,7 +282,7 @@ class BatchQueue:
     def _load(self, item: QueuedBatch) -> Batch | None:
         assert item.spooled is not None
         try:
-            batch = item.spooled.load()
+            batch = item.spooled.load(self._limits.threads)
         except FormatError as error:
             logger.error("run %r: a batch is lost: %s", self._run, error)
             item.spooled.set_aside()
@@ -323,6 +331,8 @@ class BatchQueue:
                 for number, item in enumerate(islice(self._queue, 1, 1 + _ENCODED_AHEAD), 1):
                     if item.stage is Stage.FULL:
                         item.stage = Stage.ENCODING
+                        self._memory_bytes += item.nbytes  # for its files
+                        item.nbytes *= 2
                         return [each.batch for each in islice(self._queue, number + 1) if each.batch]
                 self._changed.wait()
             return None

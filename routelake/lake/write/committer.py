@@ -87,7 +87,7 @@ class Committer:
         with batch.encoding:
             assert batch.layout is not None
             if batch.encoded is None:
-                batch.encoded = encode_files(self._manifest, batch.layout.stored, batch.layout.counted)
+                batch.encoded = encode_files(self._manifest, batch.layout.stored, batch.layout.counted, batch.threads)
             return batch.encoded
 
     def prepare(self, batch: Batch, spooled: SpooledSegments | None = None, adopted: bool = False) -> Prepared:

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from routelake import validation
 
+_SMALL_BATCH = 1 << 20
+_BYTES_FOR_A_THREAD = 24 << 20  # of max_bytes. The allocators keep up to 15 MiB for each thread that encodes.
+
 
 @dataclass
 class Limits:
@@ -17,3 +20,10 @@ class Limits:
         self.batch_age = validation.seconds("batch_age", self.batch_age)
         self.max_bytes = validation.whole_number("max_bytes", self.max_bytes, 1)
         self.spool_bytes = validation.whole_number("spool_bytes", self.spool_bytes)
+        # Four batches may be in memory twice, as rows and as files.
+        self.batch_bytes = min(self.batch_bytes, max(self.max_bytes // 8, _SMALL_BATCH))
+
+    @property
+    def threads(self) -> int:
+        """How many may encode at once."""
+        return min(max(self.max_bytes // _BYTES_FOR_A_THREAD, 1), 32)

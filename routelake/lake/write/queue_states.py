@@ -37,7 +37,7 @@ class QueuedBatch:
     due: float  # when to commit it
     stage: Stage = Stage.FILLING
     spool_by: float = math.inf  # set by a flush with a timeout
-    batch: Batch | None = field(default_factory=Batch)  # None once it is only in the spool
+    batch: Batch | None = None  # None once it is only in the spool
     nbytes: int = 0  # in memory
     spooled: SpooledBatch | None = None
     prepared: Prepared | None = None

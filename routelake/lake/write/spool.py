@@ -21,6 +21,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -34,7 +35,7 @@ from routelake.lake.format.packing import PackedRows
 from routelake.lake.format.segment import Segment, SegmentInfo
 from routelake.lake.store import Store
 from routelake.lake.store.files import write_file
-from routelake.lake.threads import cached_property
+from routelake.lake.threads import cached_property, map_on_cores
 from routelake.lake.write.batch_encoding import Batch
 from routelake.lake.write.committer import Prepared
 from routelake.lake.write.outdated import Entry
@@ -73,7 +74,7 @@ class SpooledBatch:
         self._note = path.with_suffix(".commit")
         self._shape = manifest.shape
 
-    def load(self) -> Batch:
+    def load(self, threads: int = 1) -> Batch:
         """Raises FormatError if the file is damaged or gone, and StorageError if it is worth another try."""
         location = str(self.path)
         try:
@@ -82,9 +83,10 @@ class SpooledBatch:
             self.unsent = True
             raise
         entries, split = self._entries(data)
-        tokens = token_file.decode(data[split:], self._shape, location)
+        decode = partial(token_file.decode, shape=self._shape, location=location)
+        [tokens] = map_on_cores(decode, [memoryview(data)[split:]], threads)
         numbers = entries.filter(among(entries, "kind", [Kind.ANNOTATION.value, Kind.METRIC.value]))
-        batch = Batch(entries=numbers.select(_NUMBERS).to_pylist())
+        batch = Batch(entries=numbers.select(_NUMBERS).to_pylist(), threads=threads)
         first = 0
         for row in of_kind(entries, Kind.SEGMENT).select([part.name for part in fields(SegmentInfo)]).to_pylist():
             missing = tuple((hole["start"], hole["stop"]) for hole in row["missing"])
@@ -163,9 +165,10 @@ class Spool:
     def write(self, batch: Batch, prepared: Prepared | None, room: int) -> SpooledBatch:
         entries = [vars(segment.info) | {"kind": Kind.SEGMENT} for segment in batch.segments] + batch.entries
         head = commit.encode("", 0, entries)
-        tokens = checksum.added(bytes(token_file.encode(batch.segments, self._manifest.shape)[0]))
-        data = len(head).to_bytes(8, "little") + head + tokens
-        if len(data) > room:
+        encode = partial(token_file.encode, shape=self._manifest.shape)
+        [(tokens, _)] = map_on_cores(encode, [batch.segments], batch.threads)
+        data = [len(head).to_bytes(8, "little"), head, *checksum.added_in_pieces(tokens)]
+        if sum(map(len, data)) > room:
             raise SpoolFullError("it has reached spool_bytes")
         with self._changing:
             try:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+from collections.abc import Collection
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -122,6 +123,10 @@ class Writer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _flush_if_holding(self, request_ids: Collection[str]) -> None:
+        if self._own_queue().may_hold(request_ids):
+            self.flush()
 
     def _own_queue(self) -> BatchQueue:
         if os.getpid() != self._pid:

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Collection
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Self
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 # The first process only forks and exits, so the writer's is nobody's child: engines stop by killing their descendants.
 _START = "import os; os.fork() and os._exit(0); from routelake.lake.write.writer_server import main; main()"
+# Rows and files come and go in pieces of megabytes. By default glibc hands each back, and the next is faulted in anew.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TOP_PAD_": str(64 << 20)}
 _STATS_SECONDS = 0.5  # after this, `stats` gives the last figures that it had
 _EXIT_SECONDS = 25.0  # how long our exit waits for the process, which then goes on alone
 
@@ -50,12 +53,13 @@ class WriterProcess:
         try:
             with theirs:
                 shared = theirs.fileno(), self._lifeline.fileno()
+                paths = os.pathsep.join(path or os.getcwd() for path in sys.path)
                 subprocess.run(
                     [sys.executable, "-P", "-c", _START, *map(str, shared)],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     pass_fds=shared,
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path)},
+                    env=_ALLOCATOR | dict(os.environ, PYTHONPATH=paths),
                     start_new_session=True,  # out of reach of signals to the engine's process group, such as Ctrl-C
                 )
             self.pid = self._call("open", run, **options)
@@ -96,6 +100,9 @@ class WriterProcess:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _flush_if_holding(self, request_ids: Collection[str]) -> None:
+        self._call("_flush_if_holding", list(request_ids))
 
     def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -14,6 +14,8 @@ from contextlib import closing, suppress
 from queue import SimpleQueue
 from typing import Any
 
+import pyarrow as pa
+
 from routelake.errors import RouteLakeError, StorageError
 from routelake.lake.write.batch_queue import SLOW_SECONDS, WriterStats
 from routelake.lake.write.channel import BROKEN, Channel, Message, pack, unpack
@@ -93,6 +95,7 @@ def main() -> None:
     server = _Server()
     _in_thread(await_opener)
     _in_thread(server.accept, control)
+    pa.array([])  # Arrow imports pandas for its first array, which would hold up the first commit for half a second
     ends.get()
     outcome = server.wind_up()
     with suppress(OSError):
