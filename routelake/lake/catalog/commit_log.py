@@ -18,7 +18,7 @@ from routelake.lake.catalog.rewinds import read_timeline
 from routelake.lake.catalog.state import CatalogState
 from routelake.lake.catalog.unfinished import exists, is_unfinished, unfinished_heads
 from routelake.lake.format import commit, keys, parquet
-from routelake.lake.format.commit import Commit
+from routelake.lake.format.commit import Commit, Kind
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.timeline import Timeline
 from routelake.lake.store import MissingObjectError, Store
@@ -165,9 +165,12 @@ class Catalog:
             room -= sum(len(item.entries) for item in state.commits)
         while done < len(wanted) and room > 0:
             largest = max((len(item.entries) for item in commits), default=room)
-            some = wanted if room == math.inf else wanted[done : done + int(min(room // largest + 1, _COMMITS_AT_ONCE))]
+            count = len(wanted) if room == math.inf else int(min(room // largest + 1, _COMMITS_AT_ONCE))
+            some = wanted[done : done + count]
             commits += (read := self._read_commits(some, last))
             done, room = done + len(some), room - sum(len(item.entries) for item in read)
+            if any(Kind.INHERIT in item.kinds for item in read):
+                room = math.inf  # a child must be seen before its deleted parent goes
         return state.after(commits, partial=done < len(wanted)), not unmarked and len(commits) == done
 
     def _last_listed(self, state: CatalogState, writers: list[str]) -> dict[str, int]:

@@ -37,6 +37,7 @@ class _Entry(NamedTuple):
     deleted: bool
     request_id: str
     start: int
+    num_rows: int
     parent: str | None
     inherited: int | None
     attempt: int
@@ -50,23 +51,26 @@ class Inheritance(NamedTuple):
     parts: pa.Table
     ancestors: dict[str, set[str]]  # by child, also one whose parent is not there
     bereft: set[str]  # the children that draw on deleted entries
+    short: set[str]  # the children whose parent lacks a row before their start
 
 
 def inherit(state: CatalogState, segments: pa.Table) -> Inheritance:
     """`segments` has all segments of its requests that one view shows, or all that are superseded."""
     if not len(candidates := _may_be_unbound(segments)):
-        return Inheritance(commit.EMPTY, {}, set())
+        return Inheritance(commit.EMPTY, {}, set(), set())
     family = _Family(state, candidates["request_id"].to_pylist())
     ancestors: dict[str, set[str]] = defaultdict(set)
-    bereft, parts = set(), []
+    bereft, short, parts = set(), set(), []
     for child in family.unbound(set(_ids(candidates, ID_COLUMNS))):
         sources, passed = family.sources(child)
         ancestors[child.request_id] |= passed
         if any(source.deleted for source, _ in sources):
             bereft.add(child.request_id)
+        if _reach(sources) < child.start:
+            short.add(child.request_id)
         parts += [(child.row, source.row, stop, rank) for rank, (source, stop) in enumerate(sources)]
     table = _parts(family.table(), *np.array(parts, np.int64).T) if parts else commit.EMPTY
-    return Inheritance(table, dict(ancestors), bereft)
+    return Inheritance(table, dict(ancestors), bereft, short)
 
 
 def with_inherited(state: CatalogState, segments: pa.Table) -> pa.Table:
@@ -198,7 +202,7 @@ class _Family:
             range(self._num_rows, self._num_rows + len(ids)),
             ids,
             map(gone.__contains__, ids),
-            *(segments[name].to_pylist() for name in ("request_id", "start", "parent", "inherited")),
+            *(segments[name].to_pylist() for name in ("request_id", "start", "num_rows", "parent", "inherited")),
             column(segments, "attempt", null=0).tolist(),
             column(segments, "step").tolist(),
             _moments(segments),
@@ -215,6 +219,15 @@ class _Family:
             ):
                 if first_commits.setdefault(child, own[:2]) == own[:2]:
                     self._bequests.setdefault(child, set()).add(target)
+
+
+def _reach(sources: list[tuple[_Entry, int]]) -> int:
+    """Up to which position they have a row for each, be it a missing one."""
+    reached = 0
+    for start, stop in sorted((entry.start, min(entry.start + entry.num_rows, cut)) for entry, cut in sources):
+        if start <= reached:
+            reached = max(reached, stop)
+    return reached
 
 
 def _moments(entries: pa.Table) -> list[int]:

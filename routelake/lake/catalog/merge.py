@@ -117,6 +117,12 @@ def merge(segments: pa.Table) -> Merged:
     return Merged(segments, request, first_segment, spans, gaps, contiguous)
 
 
+def are_joined(merged: Merged) -> Flags:
+    """By request: it has several segments, or rows of a parent. So their tokens may disagree."""
+    is_apart = (column(merged.segments, "whole_stop") < 0) | (column(merged.segments, "inherited") >= 0)
+    return np.bincount(merged.request[is_apart], minlength=len(merged.contiguous)) > 1
+
+
 def _has_unchecked_turn(segments: pa.Table, firsts: Ints) -> Flags:
     """By request: it has several turns, and a chat template may have changed their history with no ids to show it."""
     reasons = segments["missing_reason"]

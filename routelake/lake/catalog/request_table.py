@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from routelake.lake.catalog.merge import Ints, Merged, column
+from routelake.lake.catalog.merge import Ints, Merged, are_joined, column
 from routelake.lake.format import keys
 from routelake.lake.format.commit import ID_COLUMNS, REVISION, with_column
 
@@ -36,10 +36,7 @@ def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
 
     counted = spans.wins & spans.routed
     routed = np.bincount(merged.request[spans.segment[counted]], (spans.stop - spans.start)[counted], num_requests)
-    appends, inherited = (
-        np.bincount(merged.request[chosen], minlength=num_requests)
-        for chosen in (column(segments, "whole_stop") < 0, column(segments, "inherited") >= 0)
-    )
+    appends = np.bincount(merged.request[column(segments, "whole_stop") < 0], minlength=num_requests)
     return pa.table(
         {
             "request_id": last["request_id"],
@@ -55,7 +52,7 @@ def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
             "tokens": last["stop"],
             "routed_tokens": routed.astype(np.int32),
             "segments": appends.astype(np.int32),
-            "joined": appends + inherited > 1,  # only these can be conflicts
+            "joined": are_joined(merged),
             "finish_reason": last["finish_reason"],
             "complete": final[history[ends]] & merged.contiguous,
             "captured_at": last["captured_at"],

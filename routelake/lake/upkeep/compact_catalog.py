@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from routelake.lake.catalog.merge import Flags, Ints, Merged, column
+from routelake.lake.catalog.merge import Flags, Ints, Merged, are_joined, column
 from routelake.lake.format import commit
 from routelake.lake.format.versions import RANGES
 
@@ -44,6 +44,11 @@ def resolve_overlaps(merged: Merged, spared: Collection[str]) -> tuple[pa.Table,
 def changed_requests(merged: Merged) -> list[str]:
     hidden, rephased = changed_spans(merged)
     return list(merged.segments["request_id"].take(merged.spans.segment[hidden | rephased]).unique().to_pylist())
+
+
+def joined_requests(merged: Merged) -> list[str]:
+    """Those that may be conflicts."""
+    return list(merged.segments["request_id"].take(merged.first_segment[:-1][are_joined(merged)]).to_pylist())
 
 
 def open_to_rewinds(merged: Merged) -> set[str]:

@@ -3,8 +3,6 @@
 Entries that name the same rows begin at the same position, so the longest of them holds the others' rows.
 """
 
-from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass, fields
 from functools import partial
 from itertools import pairwise
@@ -14,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from routelake.lake.catalog.merge import Flags, Ints, column, covered, ranges
-from routelake.lake.format import commit, keys, packing, token_file
+from routelake.lake.format import commit, packing, token_file
 from routelake.lake.format.token_file import NULL_AS, Layout, TokenFile, Tokens
 from routelake.lake.read.ranged_fetch import Fetcher, Piece, files_of
 from routelake.lake.read.snapshot import Snapshot
@@ -59,30 +57,6 @@ def stored_stretches(segments: pa.Table) -> tuple[Ints, Ints]:
     stretch = np.asarray(places.dictionary_encode().indices, np.int64)
     order = np.lexsort((column(segments, "whole_stop"), -column(segments, "stop"), stretch))
     return order[np.flatnonzero(np.diff(stretch[order], prepend=-1))], stretch
-
-
-def plan_joins(segments: pa.Table, stale: Collection[str], shape: ModelShape) -> list[Join]:
-    row_bytes = 8 * shape.num_moe_layers * packing.words_per_layer(shape) + 17
-    longest, _ = stored_stretches(segments)
-    sizes = np.zeros(len(segments), np.int64)
-    sizes[longest] = (column(segments, "stop") - column(segments, "start"))[longest] * row_bytes
-    files = rows_by_file(segments)
-    bins: dict[str, list[list[str]]] = defaultdict(list)
-    filled: dict[str, int] = defaultdict(lambda: FILE_BYTES)
-    for file, rows in files.items():
-        size, partition = int(sizes[rows].sum()), keys.partition_of(file)
-        if file in stale or size < FILE_BYTES // 2:
-            if filled[partition] + size > FILE_BYTES:
-                bins[partition].append([])
-                filled[partition] = 0
-            bins[partition][-1].append(file)
-            filled[partition] += size
-    return [
-        Join(partition, len(joined), np.concatenate([files[file] for file in joined]))
-        for partition, each in bins.items()
-        for joined in each
-        if len(joined) > 1 or joined[0] in stale
-    ]
 
 
 def rewrite(snapshot: Snapshot, segments: pa.Table, joins: list[Join], number: int, run_tasks: TaskRunner) -> pa.Table:

@@ -19,6 +19,7 @@ from routelake.lake.format.token_file import TokenFile
 from routelake.lake.read.live_rollups import LiveRollups
 from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.upkeep import compact_catalog, compact_parts, compact_rollups, compact_tokens
+from routelake.lake.upkeep.compact_children import Binding
 from routelake.lake.upkeep.gc_replaced import covered_commits
 from routelake.lake.upkeep.join_plan import FileInfo, is_held, live_shares, plan_joins
 from routelake.lake.upkeep.retention import Cohort, Expiry, Retention
@@ -80,6 +81,8 @@ class Round:
         self._work = work = WorkingSet(self._snapshot, ledgers)
         self.files_before = np.count_nonzero(numbers(work.ledger().files, "segments") > 0)
 
+        if len(inherited := self._snapshot.inheritance.parts):  # without them, retention would find children incomplete
+            work.entries = pa.concat_tables([work.entries, inherited])
         self.dropped: pa.Table = commit.EMPTY
         expired = set() if self._partial else self._expire(in_flux)
         if expired.intersection(old.unsettled).difference(reviewed):
@@ -98,7 +101,7 @@ class Round:
     def write(self, number: int, run_tasks: TaskRunner) -> Head | None:
         """None if it would say nothing new."""
         snapshot, state, old, work = self._snapshot, self._state, self._old, self._work
-        live_rollups = LiveRollups(snapshot, self._spared)
+        live_rollups = LiveRollups(snapshot, self._spared, self._unbound)
         damaged = compact_rollups.damaged_rollups(old.rollups, live_rollups, self._goal.rollups_to_check)
         beyond = compact_rollups.beyond_limit(old.rollups, work.ledger().cohorts, self._goal.retention.keep_bytes)
         if not (self._has_changes() or damaged or beyond or number > state.checkpoint_number + 1):
@@ -202,12 +205,15 @@ class Round:
         snapshot, work = self._snapshot, self._work
         merged = snapshot.merged_unsettled
         changed = [name for name in compact_catalog.changed_requests(merged) if name not in expired]
-        self._waiting = in_flux.intersection(changed)
-        spared = set(self._waiting)
+        joined = [name for name in compact_catalog.joined_requests(merged) if name not in expired]
+        conflicts: set[str] = set()  # their segments must stay readable one by one
+        for first in range(0, len(joined), _REQUESTS_AT_ONCE):
+            conflicts |= snapshot.conflicts(joined[first : first + _REQUESTS_AT_ONCE])
+        binding = Binding(snapshot, in_flux, self.dropped, conflicts)
+        self._waiting, self._unbound = in_flux.intersection(changed) | binding.waiting, binding.unbound
+        spared = self._waiting | conflicts
         if snapshot.manifest.format_version > 1:
             spared |= compact_catalog.open_to_rewinds(merged) - expired
-        for first in range(0, len(changed), _REQUESTS_AT_ONCE):  # a conflict's segments must stay readable one by one
-            spared |= snapshot.conflicts(changed[first : first + _REQUESTS_AT_ONCE])
         reviewed = snapshot.state.checkpoint.head.unsettled if snapshot.state.checkpoint else []
         self._spared = spared | set(self._old.unsettled).difference(reviewed, named_requests(self._state.commits))
 
@@ -217,9 +223,11 @@ class Round:
         is_resolved = (
             self._is_segment() & is_live & among(entries, "request_id", resolved["request_id"].combine_chunks())
         )
-        work.entries = pa.concat_tables([entries.filter(~is_resolved), resolved.filter(~is_expired)])
+        work.entries = binding.applied_to(
+            pa.concat_tables([entries.filter(~is_resolved), resolved.filter(~is_expired)])
+        )
         work.mark(stale, Mark.STALE_ROWS)
-        self._counted_no_more = pa.concat_tables([self.dropped, resolved.filter(is_expired)])
+        self._counted_no_more = pa.concat_tables([self.dropped, resolved.filter(is_expired), binding.dropped_parts])
 
     def _is_segment(self) -> Flags:
         return among(self._work.entries, "kind", [Kind.SEGMENT.value])

@@ -100,7 +100,7 @@ def _check(snapshot: Snapshot, run_tasks: TaskRunner) -> VerifyReport:
 
     rollups = sorted({*segments["rollup_file"].drop_null().unique().to_pylist(), *(file.key for file in checkpointed)})
     problems += filter(None, parallel_map(check_rollup, rollups))
-    catalog_files = len(state.commits) + (2 if state.checkpoint else 0)
+    catalog_files = len(state.commits) + (len(state.checkpoint.files) + 1 if state.checkpoint else 0)
     return VerifyReport(files=len(jobs) + len(rollups) + catalog_files, problems=tuple(problems))
 
 
