@@ -1,8 +1,11 @@
 """What a caller says of a reply, and a choice made ready for the writer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from routelake import validation
 from routelake.errors import InputError
@@ -10,7 +13,9 @@ from routelake.ingest.engines.choice import Choice
 from routelake.ingest.wrong_rows.causes import Cause
 from routelake.ingest.wrong_rows.row_checker import checker_of
 from routelake.lake.format import metadata
-from routelake.lake.format.segment import Segment, build_segment
+from routelake.lake.format.manifest import Manifest
+from routelake.lake.format.packing import PackedRows
+from routelake.lake.format.segment import UNKNOWN, Segment, build_segment
 from routelake.lake.internal import NO_TOKEN_IDS, manifest_of
 from routelake.lake.run import Run
 from routelake.lake.write.writer_process import AnyWriter
@@ -19,6 +24,7 @@ UNCHECKED_TURN = (
     "without token ids, nothing shows that a later turn kept the history, so a request of several turns never becomes "
     "complete: ask the engine for them, with return_token_ids"
 )
+_NOT_SENT = "the history changed before the position from which the engine was asked for rows"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -45,6 +51,26 @@ class PreparedAppend:
 
     def append_to(self, writer: AnyWriter) -> None:
         writer.append(self.request_id, self.token_ids, self.segment.rows, **self.keywords)
+
+    def moved(self, manifest: Manifest, request_id: str, start: int, **tags: Any) -> "PreparedAppend":
+        """Under another id, and from another position on. Rows that the reply does not reach back to are missing."""
+        segment, rows, shift = self.segment, self.segment.rows, start - self.segment.info.start
+
+        def shifted(values: NDArray[Any], filler: Any) -> NDArray[Any]:
+            before = np.full((*values.shape[:-1], max(-shift, 0)), filler, values.dtype)
+            return np.concatenate([before, values[..., max(shift, 0) :]], -1)
+
+        keywords = {**self.keywords, **tags}
+        if shift:
+            keywords |= {"start": start, "logprobs": shifted(segment.logprobs, np.nan)}
+            if np.ndim(keywords["policy_version"]):
+                keywords["policy_version"] = shifted(segment.versions[: len(rows.valid)], UNKNOWN)
+            if shift < 0:
+                keywords["missing_reason"] = "; ".join(filter(None, [keywords["missing_reason"], _NOT_SENT]))
+            rows = PackedRows(shifted(rows.words, 0), shifted(rows.valid, False))
+        return replace(
+            self, segment=build_segment(manifest, request_id, self.token_ids, rows, **keywords), keywords=keywords
+        )
 
     def warn(self, run: Run) -> None:
         tally = checker_of(run).tally

@@ -4,10 +4,12 @@ import asyncio
 import io
 import json
 from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Protocol
 
 from routelake import validation
 from routelake.errors import InputError
+from routelake.ingest.branches import append_branching
 from routelake.ingest.engines import fastdeploy, sglang, vllm
 from routelake.ingest.engines.choice import Choice, first_of, member, no_routing
 from routelake.ingest.engines.request_body import with_prompts, with_request
@@ -44,6 +46,7 @@ def store_reply(
     prompt_token_ids: Any = None,
     host_cache: bool = False,
     only_last_turn: bool = False,
+    branch: bool = False,
     **tags: Any,
 ) -> list[str]:
     """Append every choice of a vLLM, SGLang or FastDeploy reply, and return their request ids.
@@ -57,7 +60,8 @@ def store_reply(
     `request`, the body that the engine was sent, and `host_cache`, which says that SGLang's hierarchical cache is on.
 
     Like `Writer.append`, it does not wait for the store unless the writer is full. `only_last_turn` does wait: it
-    commits, and then deletes the turn before each FastDeploy rollout id.
+    commits, and then deletes the turn before each FastDeploy rollout id. So does `branch`: it reads what the id holds,
+    and stores a turn whose tokens differ as a branch, under a new id, where it would otherwise be a conflict.
     """
     if not isinstance(writer, AnyWriter):
         raise InputError(f"the first argument must be a writer, from run.writer(), not {type(writer).__name__}")
@@ -67,9 +71,7 @@ def store_reply(
         checker_of(writer.run).host_cache.in_use = True
     appends = prepare_all(writer.run, choices, Tags(**tags))
     earlier = earlier_turns(appends) if only_last_turn else []
-    for each in appends:
-        each.append_to(writer)
-        each.warn(writer.run)
+    appends = append_all(writer, appends, validation.flag("branch", branch))
     if earlier:
         writer.flush()
         writer.run.delete(earlier)
@@ -85,12 +87,13 @@ async def astore_reply(
     prompt_token_ids: Any = None,
     host_cache: bool = False,
     only_last_turn: bool = False,
+    branch: bool = False,
     **tags: Any,
 ) -> list[str]:
     """`store_reply` for an event loop: decoding, and any wait for the writer, happen in a thread."""
     if isinstance(reply, AsyncIterator):
         reply = iter([event async for event in reply])
-    options = {"request": request, "prompt_token_ids": prompt_token_ids, "host_cache": host_cache}
+    options = {"request": request, "prompt_token_ids": prompt_token_ids, "host_cache": host_cache, "branch": branch}
     return await asyncio.to_thread(store_reply, writer, reply, only_last_turn=only_last_turn, **options, **tags)
 
 
@@ -109,6 +112,8 @@ def read_choices(reply: Any, shape: ModelShape, engine: str | None = None) -> li
 
 def prepare_all(run: Run, choices: list[Choice], tags: Tags, prefix: str = "") -> list[PreparedAppend]:
     appends = []
+    if prefix and tags.parent is not None:
+        tags = replace(tags, parent=prefix + validation.text("parent", tags.parent))
     own_id = None if tags.request_id is None else validation.text("request_id", tags.request_id)
     # In a list of replies the indexes start again, so under the caller's one id the choices are counted through.
     numbered = len(choices) == 1 or len({choice.index for choice in choices} - {None}) == len(choices)
@@ -120,6 +125,18 @@ def prepare_all(run: Run, choices: list[Choice], tags: Tags, prefix: str = "") -
         appends.append(prepare(run, base if index is None else f"{base}#{index}", choice, tags))
     if len({each.request_id for each in appends}) < len(appends):
         raise InputError("two choices of the reply have the same id and index: give it a request_id")
+    return appends
+
+
+def append_all(writer: AnyWriter, appends: list[PreparedAppend], branch: bool) -> list[PreparedAppend]:
+    """Returns them as they were stored."""
+    if branch:
+        appends = append_branching(writer, appends)
+    else:
+        for each in appends:
+            each.append_to(writer)
+    for each in appends:
+        each.warn(writer.run)
     return appends
 
 

@@ -47,12 +47,15 @@ def ingest(
     only_last_turn: shape.OnlyLastTurn = False,
     max_bytes: shape.MaxBytes = None,
     host_cache: shape.HostCache = False,
+    attempt: Annotated[
+        int | None, typer.Option(min=0, help="The attempt to store into; the newest by default.")
+    ] = None,
     ray: RayAddress = None,
 ) -> None:
     """Store the routing in saved vLLM, SGLang or FastDeploy replies, or in FastDeploy's store directory."""
     options = Options(
         engine=engine and engine.value,
-        tags=Tags(step=step, policy_version=policy_version, labels=parse_labels(label)),
+        tags=Tags(step=step, attempt=attempt, policy_version=policy_version, labels=parse_labels(label)),
         id_prefix=id_prefix,
         only_last_turn=only_last_turn,
         max_bytes=max_bytes,

@@ -30,6 +30,9 @@ def proxy(
     only_last_turn: shape.OnlyLastTurn = False,
     max_bytes: shape.MaxBytes = None,
     host_cache: shape.HostCache = False,
+    branch: Annotated[
+        bool, typer.Option("--branch", help="Store a turn whose history has changed as a branch, not as a conflict.")
+    ] = False,
 ) -> None:
     """Stand in front of an engine's server, store each reply's routing, and pass on its key in its place."""
     with needs_extra("ingest"):
@@ -53,6 +56,7 @@ def proxy(
             only_last_turn=only_last_turn,
             max_bytes=max_bytes,
             host_cache=host_cache or None,
+            branch=branch or None,
         )
         # No access log: a query may hold a key. The engine's own date and server headers are passed on.
         config = uvicorn.Config(

@@ -72,4 +72,7 @@ _READERS: dict[str, Callable[[str, str], Any]] = {
     "group": _text,
     "labels": _labels,
     "final": flag,
+    "parent": _text,
+    "episode": _text,
+    "attempt": integer,
 }

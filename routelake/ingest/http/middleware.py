@@ -47,7 +47,7 @@ class RoutingMiddleware:
     """For vLLM's `--middleware routelake.ingest.RoutingMiddleware`, or around any ASGI app.
 
     What is not given here comes from the environment: ROUTELAKE_LAKE, ROUTELAKE_RUN and ROUTELAKE_MODEL for the run,
-    and ROUTELAKE_WAIT, ROUTELAKE_TIMEOUT, ROUTELAKE_ONLY_LAST_TURN, ROUTELAKE_MAX_BYTES and ROUTELAKE_HOST_CACHE.
+    and for each other keyword its name in capitals, as in ROUTELAKE_ONLY_LAST_TURN.
     """
 
     def __init__(
@@ -60,6 +60,7 @@ class RoutingMiddleware:
         only_last_turn: bool | None = None,
         max_bytes: int | None = None,
         host_cache: bool | None = None,
+        branch: bool | None = None,
     ) -> None:
         # Nothing may raise here: Starlette builds its middleware at the first event, and uvicorn takes an error at
         # that point for an app without a lifespan, and serves on.
@@ -71,6 +72,7 @@ class RoutingMiddleware:
             "only_last_turn": only_last_turn,
             "max_bytes": max_bytes,
             "host_cache": host_cache,
+            "branch": branch,
         }
         self._storer: ReplyStorer | None = None
         self._opening = asyncio.Lock()
@@ -149,6 +151,7 @@ class RoutingMiddleware:
             "only_last_turn": setting("only_last_turn", flag, False),
             "max_bytes": setting("max_bytes", integer, None),
             "host_cache": setting("host_cache", flag, False),
+            "branch": setting("branch", flag, False),
             "counts": self._stored,
         }
         if self._run:

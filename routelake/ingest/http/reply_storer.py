@@ -14,9 +14,10 @@ from routelake.ingest.engines.payload import reply_limit
 from routelake.ingest.engines.request_body import with_request
 from routelake.ingest.http.stream_tap import StreamTap
 from routelake.ingest.prepared_append import PreparedAppend, Tags
-from routelake.ingest.replies import earlier_turns, prepare_all, read_choices
+from routelake.ingest.replies import append_all, earlier_turns, prepare_all, read_choices
 from routelake.ingest.reply_body import ReplyBody
 from routelake.ingest.wrong_rows.row_checker import checker_of
+from routelake.lake.internal import manifest_of
 from routelake.lake.run import Run
 
 _DECODERS = 2  # more would only take turns on the GIL, at the event loop's expense
@@ -31,8 +32,11 @@ class ReplyStorer:
         only_last_turn: bool,
         max_bytes: int | None,
         host_cache: bool,
+        branch: bool,
         counts: Counter[str],
     ) -> None:
+        if branch and run.format_version == 1:
+            raise manifest_of(run).version.refuse("branches")
         checker_of(run).host_cache.in_use |= host_cache
         self.max_bytes = max_bytes or reply_limit(run.shape)
         self._run = run
@@ -41,6 +45,7 @@ class ReplyStorer:
         self._wait = wait
         self._timeout = timeout
         self._only_last_turn = only_last_turn
+        self._branch = branch
         self._decoders = ThreadPoolExecutor(_DECODERS, "routelake-decode")
         self._flusher = ThreadPoolExecutor(1, "routelake-flush")
         self._lock = threading.Lock()
@@ -80,9 +85,7 @@ class ReplyStorer:
         choices = with_request(read_choices(whole, self._run.shape), _parsed(request))
         appends = prepare_all(self._run, choices, tags)
         earlier = earlier_turns(appends) if self._only_last_turn else []
-        for each in appends:
-            each.append_to(self._writer)
-            each.warn(self._run)
+        appends = append_all(self._writer, appends, self._branch and tags.request_id is not None)
         keys = [{"run": self._run.name, "request_id": each.request_id} for each in appends]
         shortened = body.replace(zip((choice.payload for choice in choices), keys, strict=True)) if body else b""
         return shortened, appends, earlier

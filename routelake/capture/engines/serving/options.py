@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from routelake import validation
 from routelake.errors import InputError, NotFoundError
+from routelake.lake.format.versions import VERSIONS
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
@@ -21,6 +22,7 @@ class Options:
     hot_tier: str | None = None
     share_prefixes: bool = True  # in a new run
     rollup_labels: tuple[str, ...] | None = None
+    branch: bool = False  # store a turn whose history has changed as a branch, and not as a conflict
     only_tagged: bool = False  # leave out the requests that carry no tags, such as health checks and evaluations
     untested_version: bool = False  # start in a release of the engine that routelake has not been run in
     staging_bytes: int = 256 * 2**20
@@ -40,14 +42,19 @@ class Options:
             given[name] = validation.text(name, given[name])
         if "rollup_labels" in given:
             given["rollup_labels"] = tuple(validation.texts("rollup_labels", given["rollup_labels"]))
-        for name in given.keys() & {"share_prefixes", "only_tagged", "untested_version"}:
+        for name in given.keys() & {"share_prefixes", "branch", "only_tagged", "untested_version"}:
             given[name] = validation.flag(name, given[name])
         validation.whole_number("staging_bytes", given.get("staging_bytes", 1), 1)
         return cls(**given)
 
     def open_run(self, shape: ModelShape, model: str) -> Run:
         """Create the run, or check that it has this shape. A model's folder may differ from start to start."""
-        lake = Lake(self.lake)
+        run = self._create_or_open(Lake(self.lake, hot_tier=self.hot_tier), shape, model)
+        if self.branch and run.format_version == 1:
+            raise VERSIONS[1].refuse("branches")
+        return run
+
+    def _create_or_open(self, lake: Lake, shape: ModelShape, model: str) -> Run:
         try:
             lake.run(self.run)
         except NotFoundError:

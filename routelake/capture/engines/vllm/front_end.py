@@ -15,7 +15,9 @@ from vllm.distributed import get_tp_group
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequestType
 
+from routelake.capture.engines.serving.branches import Branches, Turn
 from routelake.capture.engines.serving.guard import Guard
+from routelake.capture.engines.serving.key_header import note_key
 from routelake.capture.engines.serving.options import Options
 from routelake.capture.engines.serving.tags import Tags
 from routelake.capture.engines.vllm import internals
@@ -23,29 +25,32 @@ from routelake.capture.engines.vllm.messages import CONTROL, DELIVER, ROUTE, STA
 from routelake.models.patches import wrap
 
 
-def read_tags(given: Any) -> Tags:
+def read_tags(given: Any, format_version: int) -> Tags:
     """From an object, or from its JSON text, which is all that `vllm_xargs` can carry."""
     try:
-        return Tags.read(json.loads(given) if isinstance(given, str) else given)
+        tags = Tags.read(json.loads(given) if isinstance(given, str) else given)
+        tags.check_for(format_version)
     except ValueError as error:
         raise VLLMValidationError(f"routelake: {error}", parameter=TAGS) from None
+    return tags
 
 
 @dataclass(slots=True)
 class _Watched:
     """Kept on vLLM's own state of a request, so that it ends with it."""
 
-    tags: Tags
-    reply_id: str
-    choice: int | None
+    tags: Tags  # with its key for an id
+    keys: dict[int, str]  # of all samples of its prompt
+    turn: Turn | None
     engine: Any = None  # under data parallelism
 
 
 class FrontEnd:
-    def __init__(self, engine: Any, options: Options, *, offline: bool) -> None:
+    def __init__(self, engine: Any, options: Options, format_version: int, *, offline: bool) -> None:
         self.guard = Guard()
         self._client = weakref.proxy(engine.engine_core)  # vLLM stops the engine when the client is collected
-        self._only_tagged = options.only_tagged
+        self._only_tagged, self._format_version = options.only_tagged, format_version
+        self._branches = Branches() if options.branch else None
         # `LLM` numbers its requests from 0 in every process.
         self._prefix = f"{uuid.uuid4().hex[:12]}-" if offline else ""
         if engine.vllm_config.parallel_config.distributed_executor_backend == "external_launcher":
@@ -76,7 +81,9 @@ class FrontEnd:
     def _add_request(self, original: Callable[..., None], request: Any, *args: Any, **kwargs: Any) -> None:
         params = request.sampling_params
         given = dict(params.extra_args or {})
-        tags = None if given.get(TAGS) is None else read_tags(given[TAGS])  # the caller's mistake, so it is raised
+        # An error here is the caller's, so it is raised.
+        tags = None if given.get(TAGS) is None else read_tags(given[TAGS], self._format_version)
+        key = None
         original(request, *args, **kwargs)
         with self.guard("taking a request"):
             if request.resumable:
@@ -85,6 +92,8 @@ class FrontEnd:
                 state = self._states[request.request_id]
                 state.routelake = self._watch(state, tags or Tags(), given.get(ROUTE))
                 params.extra_args = given | {START: state.routelake.tags.start}
+                key = state.routelake.tags.request_id
+        note_key(key)
 
     def _watch(self, state: Any, tags: Tags, route: Any) -> _Watched:
         """The key follows the id and the choice's index in the reply, which some routes hide from the engine."""
@@ -95,7 +104,13 @@ class FrontEnd:
             reply_id, _, number = reply_id.rpartition(separator)
             choice += int(number) * num_samples
             several = several or several_prompts or choice > 0
-        return _Watched(tags, self._prefix + reply_id, choice if several else None)
+        named, turn = tags.named(self._prefix + reply_id, choice if several else None), None
+        if self._branches is not None and tags.request_id is not None and state.prompt_token_ids:
+            turn = self._branches.begin(named, state.prompt_token_ids, self._prefix + state.request_id)
+            named = turn.tags
+        keys = vars(state.parent_req or state).setdefault("routelake_keys", {})
+        keys[state.request_index] = named.request_id
+        return _Watched(named, keys, turn)
 
     def _choose_engine(self, original: Callable[..., Any], request: Any) -> Any:
         engine = original(request)
@@ -133,6 +148,8 @@ class FrontEnd:
         for state, reason in ended.items():
             if watched := vars(state).pop("routelake", None):
                 delivered[state.external_req_id] = watched
+                if self._branches is not None and watched.turn is not None:
+                    self._branches.end(watched.turn, state.detokenizer.output_token_ids)
                 by_engine[watched.engine].append(self._delivery(state, watched, reason))
         for engine, deliveries in by_engine.items():
             self._send(engine, deliveries)
@@ -143,9 +160,9 @@ class FrontEnd:
         logprobs = internals.sampled_logprobs(state) if self._has_logprobs else None
         return Delivery(
             state.request_id,
-            watched.tags.key(watched.reply_id, watched.choice),
+            watched.keys[state.request_index],
             count,
-            watched.tags.named(watched.reply_id, watched.choice).request_fields() | {"finish_reason": reason},
+            watched.tags.request_fields() | {"finish_reason": reason},
             array("f", logprobs[:count]).tobytes() if logprobs else None,
         )
 
@@ -163,5 +180,4 @@ class FrontEnd:
         for output in outputs:
             if watched := delivered.get(output.request_id):
                 for sample in output.outputs:
-                    choice = None if watched.choice is None else sample.index
-                    sample.routelake_key = watched.tags.key(watched.reply_id, choice)
+                    sample.routelake_key = watched.keys[sample.index]

@@ -26,7 +26,7 @@ NAMES = {
     "vllm.v1.engine.output_processor:OutputProcessor": (
         "request_states add_request process_outputs abort_requests _finish_request _update_stats_from_finished"
     ),
-    "vllm.v1.engine.output_processor:RequestState": ("external_req_id detokenizer logprobs_processor"),
+    "vllm.v1.engine.output_processor:RequestState": "external_req_id prompt_token_ids detokenizer logprobs_processor",
     "vllm.v1.request:Request": "_all_token_ids num_prompt_tokens num_computed_tokens sampling_params",
     "vllm.v1.core.sched.scheduler:Scheduler": (
         "requests kv_cache_manager kv_cache_config schedule _preempt_request _free_request"

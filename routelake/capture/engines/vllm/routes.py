@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm import envs
 
 from routelake import validation
+from routelake.capture.engines.serving.key_header import KeyHeader
 from routelake.capture.engines.serving.metrics import METRICS, PREFIX, total
 from routelake.capture.engines.vllm import internals
 from routelake.capture.engines.vllm.control import acall
@@ -27,18 +28,20 @@ _SCRAPE_SECONDS = 2.0  # a scrape of a busy engine gets the last figures
 
 
 @cache
-def install_routes() -> None:
-    wrap(internals.find("launchers.app"), "attach_endpoint_plugins", _attach)
+def install_routes(format_version: int, branch: bool) -> None:
+    wrap(internals.find("launchers.app"), "attach_endpoint_plugins", partial(_attach, branch))
     # What stands between the reply's id and the number that the route adds to it.
     for name, separator in {":ChatCompletionRequest": None, ":CompletionRequest": "-", "ResponsesRequest": "_"}.items():
-        internals.wrap_class(internals.find(name), "to_sampling_params", partial(_pass_tags, separator))
+        internals.wrap_class(internals.find(name), "to_sampling_params", partial(_pass_tags, format_version, separator))
 
 
-def _pass_tags(separator: str | None, original: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
+def _pass_tags(
+    format_version: int, separator: str | None, original: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
+) -> Any:
     params = original(*args, **kwargs)
     extra = dict(params.extra_args or {})
     if (tags := (body.model_extra or {}).get(TAGS, extra.get(TAGS))) is not None:
-        read_tags(tags)  # now, while a stream can still answer 400
+        read_tags(tags, format_version)  # now, while a stream can still answer 400
         extra[TAGS] = tags
     if separator is not None:
         prompts = body.prompt if separator == "-" else None
@@ -47,7 +50,7 @@ def _pass_tags(separator: str | None, original: Callable[..., Any], body: Any, *
     return params
 
 
-def _attach(original: Callable[..., None], app: Any, *args: Any, **kwargs: Any) -> None:
+def _attach(branch: bool, original: Callable[..., None], app: Any, *args: Any, **kwargs: Any) -> None:
     original(app, *args, **kwargs)
     keys = [key for key in app.state.args.api_key or [envs.VLLM_API_KEY] if key]
     guard = internals.find("AuthenticationMiddleware")(app, keys) if keys else None
@@ -55,6 +58,8 @@ def _attach(original: Callable[..., None], app: Any, *args: Any, **kwargs: Any) 
         method = "GET" if action == "stats" else "POST"
         app.add_route(f"/routelake/{action}", partial(_answer, action, guard), [method], name=f"routelake_{action}")
     app.add_middleware(_AddOurMetrics)
+    if branch:
+        app.add_middleware(KeyHeader)
 
 
 async def _answer(action: str, guard: Any, request: Request) -> JSONResponse:

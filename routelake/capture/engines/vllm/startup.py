@@ -30,6 +30,7 @@ _STOP_SECONDS = 10.0  # for the engine's processes, which `vllm serve` would kil
 class Setup:
     options: Options
     shape: ModelShape
+    format_version: int
 
 
 class _Carrier(dict[str, Any]):
@@ -53,8 +54,8 @@ def turn_on(config: Any) -> None:
         if in_use:
             raise InputError(f"routelake cannot record vLLM with {setting}")
     shape = read_shape(config.model_config.hf_config)
-    options.open_run(shape, config.model_config.model)
-    config.additional_config = config.additional_config | {_OPTION: _Carrier(Setup(options, shape))}
+    setup = Setup(options, shape, options.open_run(shape, config.model_config.model).format_version)
+    config.additional_config = config.additional_config | {_OPTION: _Carrier(setup)}
 
 
 def _unsupported(config: Any) -> dict[str, Any]:
@@ -97,11 +98,11 @@ def _install() -> None:
 def _start_front_end(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
     if setup := _setup_of(engine.vllm_config):
-        engine.routelake = FrontEnd(engine, setup.options, offline=isinstance(engine, LLMEngine))
+        engine.routelake = FrontEnd(engine, setup.options, setup.format_version, offline=isinstance(engine, LLMEngine))
         if "vllm.entrypoints.launchers.app" in sys.modules:
             from routelake.capture.engines.vllm.routes import install_routes
 
-            install_routes()
+            install_routes(setup.format_version, setup.options.branch)
 
 
 def _start_core(original: Callable[..., None], core: Any, *args: Any, **kwargs: Any) -> None:

@@ -3,7 +3,9 @@
 import logging
 import sys
 import types
-from collections.abc import Callable
+import uuid
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +22,8 @@ from sglang.srt.utils.auth import AUTH_LEVELS, AuthLevel
 from sglang.srt.utils.common import TypeBasedDispatcher
 from starlette.exceptions import HTTPException
 
+from routelake.capture.engines.serving.branches import Branches
+from routelake.capture.engines.serving.key_header import KeyHeader, note_key
 from routelake.capture.engines.serving.options import Options
 from routelake.capture.engines.serving.tags import Tags
 from routelake.capture.engines.sglang import keys, start
@@ -35,6 +39,8 @@ _WARM_UP_HEADER = "x-routelake-warm-up"
 class Front:
     options: Options
     controller: Controller
+    format_version: int
+    branches: Branches | None
     warming_up: bool = False
 
 
@@ -60,7 +66,8 @@ def _start_front(original: Hook, manager: Any) -> None:
         manager._dispatch_to_scheduler(Command(ticket=ticket, action=action, value=value))
 
     controller = Controller(send, context.get_parallel().num_dp_ranks)
-    manager.routelake = Front(options, controller)
+    run = options.open_run(shape_of(manager.model_config), manager.model_path)
+    manager.routelake = Front(options, controller, run.format_version, Branches() if options.branch else None)
     manager._result_dispatcher += TypeBasedDispatcher(
         [(Answer, lambda answer: controller.receive(answer.ticket, answer.rank, answer.stats, answer.error))]
     )
@@ -91,6 +98,8 @@ def _extend_server(server: Any, front: Front) -> None:
     server.requests = types.SimpleNamespace(**vars(client) | {"post": post_to_itself})
     routes = control_routes(front.controller)
     server.app.router.routes[:0] = routes
+    if front.branches is not None:  # the app's own middleware may be fixed by now
+        server.app.router.middleware_stack = KeyHeader(server.app.router.middleware_stack)
     AUTH_LEVELS.update({route.path: AuthLevel.ADMIN_OPTIONAL for route in routes})
 
 
@@ -119,6 +128,8 @@ def _keys(manager: Any, call: Any, request: Any) -> list[tuple[Any, Callable[[st
             custom = params["custom_params"] | {keys.FIELD: keys.as_text(tags)}
             prompt.sampling_params = params | {"custom_params": custom}
         tags = tags or scope.get(keys.FIELD)
+        if tags:
+            tags.check_for(front.format_version)
         unrecordable = prompt.input_embeds is not None or (params.get("beam_width") or 1) > 1
         if tags and unrecordable:
             raise InputError("routelake cannot record beam search or input_embeds")
@@ -139,12 +150,43 @@ def _keys(manager: Any, call: Any, request: Any) -> list[tuple[Any, Callable[[st
 @around("managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler")
 def _attach_tags(original: Hook, manager: Any, message: Any) -> Any:
     for request in io_struct.tokenized_requests(message):
-        if text := getattr(manager.rid_to_state.get(request.rid), "routelake", None):
+        if text := getattr(state := manager.rid_to_state.get(request.rid), "routelake", None):
             if request.session_params is None:
+                if manager.routelake.branches is not None:
+                    text = _begin_turn(manager.routelake.branches, state, request, text)
                 keys.check_start(text, len(request.input_ids or ()))
             request.sampling_params = params = copy(request.sampling_params)
             params.custom_params = {**(params.custom_params or {}), keys.FIELD: text}
     return original(manager, message)
+
+
+def _begin_turn(branches: Branches, state: Any, request: Any, text: str) -> str:
+    tags = keys.read_tags(text)
+    if tags is None:
+        note_key(None)
+        return text
+    if not hasattr(state, "routelake_turn"):  # SGLang may send a request again
+        state.routelake_turn = branches.begin(tags, request.input_ids, f"{request.rid} {uuid.uuid4()}")
+        note_key(state.routelake_turn.tags.request_id)
+    return keys.as_text(state.routelake_turn.tags)
+
+
+@around("managers.tokenizer_manager.TokenizerManager._stream_one_response")
+def _show_key(original: Hook, manager: Any, obj: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+    replies = original(manager, obj, state, *args, **kwargs)
+    branches = getattr(getattr(manager, "routelake", None), "branches", None)
+    return replies if branches is None else _with_key(branches, state, replies)
+
+
+async def _with_key(branches: Branches, state: Any, replies: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    """A turn that its caller gave up stays running, since nobody knows how far the engine took it."""
+    async with aclosing(replies):
+        async for reply in replies:
+            if turn := getattr(state, "routelake_turn", None):
+                reply["meta_info"]["routelake_key"] = turn.tags.request_id
+                if state.finished:
+                    branches.end(turn, state.output_ids)
+            yield reply
 
 
 @around("entrypoints.engine.Engine.shutdown")
