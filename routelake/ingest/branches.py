@@ -74,7 +74,8 @@ def _placed(snapshot: Snapshot, append: PreparedAppend, candidates: list[str]) -
         return append.moved(manifest, info.request_id, info.start, **tags)
     for key, history in histories.items():
         if num_shared(history, token_ids) == min(len(history.token_ids), len(token_ids)):
-            return append.moved(manifest, key, min(info.start, len(history.token_ids) - 1), **tags)
+            start = info.start if key == info.request_id else min(info.start, len(history.token_ids) - 1)
+            return append.moved(manifest, key, start, **tags)
     parent, start = branch_point(histories, token_ids[: info.prompt_tokens]) if histories else (info.request_id, 0)
     key = branch_key(parent, token_ids.astype("<i4").tobytes())  # so the same reply, stored again, changes nothing
     return append.moved(manifest, key, start, parent=parent, **tags)

@@ -24,7 +24,6 @@ UNCHECKED_TURN = (
     "without token ids, nothing shows that a later turn kept the history, so a request of several turns never becomes "
     "complete: ask the engine for them, with return_token_ids"
 )
-_NOT_SENT = "the history changed before the position from which the engine was asked for rows"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -60,17 +59,17 @@ class PreparedAppend:
             before = np.full((*values.shape[:-1], max(-shift, 0)), filler, values.dtype)
             return np.concatenate([before, values[..., max(shift, 0) :]], -1)
 
-        keywords = {**self.keywords, **tags}
+        keywords, missing = {**self.keywords, **tags}, dict(self.missing)
         if shift:
             keywords |= {"start": start, "logprobs": shifted(segment.logprobs, np.nan)}
             if np.ndim(keywords["policy_version"]):
                 keywords["policy_version"] = shifted(segment.versions[: len(rows.valid)], UNKNOWN)
             if shift < 0:
-                keywords["missing_reason"] = "; ".join(filter(None, [keywords["missing_reason"], _NOT_SENT]))
+                keywords["missing_reason"] = "; ".join(filter(None, [keywords["missing_reason"], Cause.NOT_SENT]))
+                missing[Cause.NOT_SENT] = -shift
             rows = PackedRows(shifted(rows.words, 0), shifted(rows.valid, False))
-        return replace(
-            self, segment=build_segment(manifest, request_id, self.token_ids, rows, **keywords), keywords=keywords
-        )
+        segment = build_segment(manifest, request_id, self.token_ids, rows, **keywords)
+        return replace(self, segment=segment, keywords=keywords, missing=missing)
 
     def warn(self, run: Run) -> None:
         tally = checker_of(run).tally

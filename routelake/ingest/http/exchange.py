@@ -39,7 +39,7 @@ class Exchange:
         self._chunks: list[bytes] = []
         self._size = 0
         self._stream: tuple[StreamTap, ReplyStorer] | None = None
-        self._storing_stream: asyncio.Task[None] | None = None
+        self._storing_stream: asyncio.Task[bytes] | None = None
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -57,16 +57,15 @@ class Exchange:
         elif self._held:
             await self._hold(message, *self._held)
         else:
-            if self._stream:
-                await self._tap(message, *self._stream)
+            if self._stream and (trailer := await self._tap(message, *self._stream)):
+                message = {**message, "body": bytes(message.get("body", b"")) + trailer}
             await self._send(message)
 
-    async def end_stream(self) -> None:
+    async def end_stream(self) -> bytes:
         """Also where the caller hangs up, as one may on the event that holds the routing."""
         if self._stream:
             self._storing_stream, self._stream = asyncio.create_task(self._store_stream(*self._stream)), None
-        if self._storing_stream:
-            await asyncio.shield(self._storing_stream)
+        return await asyncio.shield(self._storing_stream) if self._storing_stream else b""
 
     async def _start(self, start: Message) -> None:
         headers = {name.lower(): value.lower() for name, value in start.get("headers", ())}
@@ -106,7 +105,7 @@ class Exchange:
         for number, chunk in enumerate(chunks, 1):
             await self._send({"type": "http.response.body", "body": chunk, "more_body": more or number < len(chunks)})
 
-    async def _tap(self, message: Message, tap: StreamTap, storer: ReplyStorer) -> None:
+    async def _tap(self, message: Message, tap: StreamTap, storer: ReplyStorer) -> bytes:
         chunk = bytes(message.get("body", b""))
         try:
             if tap.add(chunk):
@@ -115,14 +114,14 @@ class Exchange:
         except Exception as error:
             self._stream = None
             _count(error, self._failures)
-        if chunk.endswith(_STREAM_ENDS) or not message.get("more_body"):
-            await self.end_stream()
+        return await self.end_stream() if chunk.endswith(_STREAM_ENDS) or not message.get("more_body") else b""
 
-    async def _store_stream(self, tap: StreamTap, storer: ReplyStorer) -> None:
+    async def _store_stream(self, tap: StreamTap, storer: ReplyStorer) -> bytes:
         try:
-            await storer.store(tap, self._request, self._tags)
+            return await storer.store(tap, self._request, self._tags)
         except Exception as error:  # the headers have gone, so only the log can tell
             _count(error, self._failures)
+            return b""
 
 
 def with_error(start: Message, error: Exception, failures: Tally) -> Message:

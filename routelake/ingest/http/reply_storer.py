@@ -21,6 +21,7 @@ from routelake.lake.internal import manifest_of
 from routelake.lake.run import Run
 
 _DECODERS = 2  # more would only take turns on the GIL, at the event loop's expense
+_BRANCHING_DECODERS = 16  # these spend most of their time waiting for the lake
 
 
 class ReplyStorer:
@@ -46,7 +47,7 @@ class ReplyStorer:
         self._timeout = timeout
         self._only_last_turn = only_last_turn
         self._branch = branch
-        self._decoders = ThreadPoolExecutor(_DECODERS, "routelake-decode")
+        self._decoders = ThreadPoolExecutor(_BRANCHING_DECODERS if branch else _DECODERS, "routelake-decode")
         self._flusher = ThreadPoolExecutor(1, "routelake-flush")
         self._lock = threading.Lock()
         self._next_flush: tuple[Future[None], list[str]] | None = None  # not begun yet; and the ids to delete after it
@@ -56,7 +57,7 @@ class ReplyStorer:
             raise InputError(f"the reply is past the limit of {self.max_bytes:,} bytes")
 
     async def store(self, reply: Sequence[bytes] | StreamTap, request: Sequence[bytes], tags: Tags) -> bytes:
-        """The reply with keys in place of its routing. A stream has been passed on already, and gives no bytes."""
+        """The reply with keys in place of its routing. For a stream, which has been passed on, what follows it."""
         try:
             async with asyncio.timeout(self._timeout):
                 shortened, appends, earlier = await asyncio.wrap_future(
@@ -85,10 +86,12 @@ class ReplyStorer:
         choices = with_request(read_choices(whole, self._run.shape), _parsed(request))
         appends = prepare_all(self._run, choices, tags)
         earlier = earlier_turns(appends) if self._only_last_turn else []
-        appends = append_all(self._writer, appends, self._branch and tags.request_id is not None)
+        appends = append_all(self._writer, appends, self._branch)
         keys = [{"run": self._run.name, "request_id": each.request_id} for each in appends]
-        shortened = body.replace(zip((choice.payload for choice in choices), keys, strict=True)) if body else b""
-        return shortened, appends, earlier
+        if body:
+            return body.replace(zip((choice.payload for choice in choices), keys, strict=True)), appends, earlier
+        comment = f": routelake-keys {json.dumps([each.request_id for each in appends])}\n\n"
+        return comment.encode() if self._branch else b"", appends, earlier
 
     def _flush_soon(self, earlier: list[str]) -> Future[None]:
         """All replies that arrive during one commit share the next, and hold no thread while they wait."""

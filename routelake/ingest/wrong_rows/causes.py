@@ -12,6 +12,7 @@ class Cause(StrEnum):
     HOST_CACHE = "SGLang's host cache"
     RETRACTED = "recomputed under new weights after a retraction"
     OVERSHOOT = "speculative decoding may have shifted the rows"
+    NOT_SENT = "the history changed before the start offset"
 
     def explain(self, num_rows: int) -> str:
         return f"{num_rows:,} rows were stored as missing ({self}): {_EXPLANATIONS[self]}"
@@ -30,6 +31,7 @@ _EXPLANATIONS = {
         "this holds from the first reply and in every process, or use the SGLang plugin"
     ),
     Cause.RETRACTED: "SGLang no longer has the routing that sampled those tokens. The SGLang plugin keeps it",
+    Cause.NOT_SENT: "neither the parent nor the reply has them. With `branch`, ask the engine for all rows",
     Cause.OVERSHOOT: (
         "SGLang may have left the rows of draft tokens past the stop, and the reply does not say where its rows start. "
         "Pass the request's body as `request`"

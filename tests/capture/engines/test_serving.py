@@ -46,6 +46,17 @@ def test_tags_name_a_request_and_become_plain_values():
     assert tags.request_fields() == unset | {"group": "7", "labels": {"level": "3"}, "final": True, "start": 0}
 
 
+def test_an_episode_named_after_its_request_follows_each_sample():
+    episodes = [Tags(request_id="a", episode=episode).named("engine", 1).episode for episode in ("a", "b", None)]
+    assert episodes == ["a#1", "b", None]
+
+
+def test_tags_that_need_format_version_2_are_refused_for_an_older_run():
+    Tags(step=3, attempt=0).check_for(1)
+    with pytest.raises(InputError, match="routelake upgrade"):
+        Tags(episode="e").check_for(1)
+
+
 @pytest.mark.parametrize("given", [{"request_id": ""}, {"start": -1}, {"final": "no"}, {"labels": []}, {"step": "3"}])
 def test_bad_tags_are_refused(given):
     with pytest.raises(InputError, match=next(iter(given))):

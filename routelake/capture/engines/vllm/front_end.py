@@ -105,7 +105,7 @@ class FrontEnd:
             choice += int(number) * num_samples
             several = several or several_prompts or choice > 0
         named, turn = tags.named(self._prefix + reply_id, choice if several else None), None
-        if self._branches is not None and tags.request_id is not None and state.prompt_token_ids:
+        if self._branches is not None and state.prompt_token_ids:
             turn = self._branches.begin(named, state.prompt_token_ids, self._prefix + state.request_id)
             named = turn.tags
         keys = vars(state.parent_req or state).setdefault("routelake_keys", {})

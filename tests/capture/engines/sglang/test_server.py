@@ -55,7 +55,7 @@ def next_model(folder):
 
 @pytest.fixture(scope="module")
 def server(folder, model):
-    with serve(folder, FLAGS, LATE_COPIES="3", ROUTELAKE_OPTIONS='{"batch_age": 600}') as server:
+    with serve(folder, FLAGS, LATE_COPIES="3", ROUTELAKE_OPTIONS='{"batch_age": 600, "branch": true}') as server:
         yield server
 
 
@@ -162,6 +162,21 @@ def test_turns_join_into_one_request(server, model):
     server.flush()
     assert server.run.get("agent").token_ids.tolist() == tokens
     assert_exact(model, server.run.get("agent"))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_changed_history_becomes_a_branch(server, model, streamed):
+    [prompt], tags = draw_prompts(14, 1), {"request_id": f"forgetful {streamed}", "attempt": 0}
+    first = server.generate(prompt, routelake=tags)
+    assert first["meta_info"]["routelake_key"] == tags["request_id"]
+    changed = [*prompt, *first["output_ids"][:2], 2, 9]
+    body = {"input_ids": changed, "sampling_params": {"max_new_tokens": 4, **ENDLESS}, "stream": streamed}
+    [key] = json.loads(server.http.post("/generate", json=body | {"routelake": tags}).headers["x-routelake-keys"])
+    server.flush()
+    branch = server.run.get(key)
+    assert (branch.parent, branch.complete, branch.token_ids[:-4].tolist()) == (tags["request_id"], True, changed)
+    assert_exact(model, branch)
+    assert server.generate([*branch.token_ids.tolist(), 9], routelake=tags)["meta_info"]["routelake_key"] == key
 
 
 def test_a_refused_request_is_not_stored(server):

@@ -55,7 +55,7 @@ class Server:
 
 @contextmanager
 def running(folder, *flags):
-    arguments = [*FLAGS, *option(folder, batch_age=600), *flags]
+    arguments = [*FLAGS, *option(folder, batch_age=600, branch=True), *flags]
     with (
         serve(save_model(folder / "model"), arguments, folder / "log") as (process, url),
         httpx.Client(base_url=url, headers={"Authorization": "Bearer secret"}, timeout=120, trust_env=False) as client,
@@ -99,6 +99,23 @@ def test_a_stream_and_the_responses_api_are_recorded(server):
     response = server.get(reply["id"])
     assert (response.num_tokens, response.valid[:-1].all()) == (reply["usage"]["total_tokens"], True)
     assert routing.valid[:-1].all() and server.get("streamed").valid[:-1].all()
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_changed_history_becomes_a_branch_and_its_key_is_in_a_header(server, streamed):
+    tags = {"request_id": f"agent {streamed}", "attempt": 0}
+    first = server.post("/v1/completions", **SAMPLE, prompt=[5, 6, 7], routelake=tags)["choices"][0]["token_ids"]
+    prompt = [5, 6, 7, *first[:4], first[4] + 1, 9]
+    reply = server.client.post(
+        "/v1/completions", json=SAMPLE | {"prompt": prompt, "routelake": tags, "stream": streamed}
+    )
+    [key] = json.loads(reply.headers["x-routelake-keys"])
+    parent, branch = server.get(tags["request_id"]), server.get(key)
+    assert (branch.parent, branch.episode, branch.complete) == (parent.request_id, parent.request_id, True)
+    assert branch.token_ids[:9].tolist() == prompt and branch.valid[:-1].all()
+    assert np.flatnonzero(branch.sampled).tolist() == [3, 4, 5, 6, *range(9, 21)]
+    if not streamed:
+        server.assert_holds(key, prompt, reply.json()["choices"][0])
 
 
 def test_a_client_that_hangs_up_leaves_an_aborted_request(server):
