@@ -150,6 +150,6 @@ def test_headers_and_files_take_the_parent_the_episode_and_the_attempt(run, cli,
     ask(run, second.vllm("sent", 8), headers={f"x-routelake-{name}": value for name, value in tags.items()})
     record = {"request_id": "saved", "parent": "t", "episode": "e", "reply": second.vllm(start=8)}
     (tmp_path / "in.jsonl").write_text(json.dumps(record))
-    assert cli("ingest", tmp_path / "in.jsonl", "--run", "r", "--id-prefix", "a/", "--attempt", "0").exit_code == 0
+    assert cli("ingest", tmp_path / "in.jsonl", "--run", "r", "--id-prefix", "a/", "--attempt", "0").status == 0
     for routing in run.get_many(["sent", "a/saved"]):
         assert (routing.parent, routing.episode, routing.attempt) == ("a/t", "e", 0)
