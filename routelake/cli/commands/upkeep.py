@@ -1,7 +1,7 @@
 """`routelake upkeep`."""
 
-import time
 from datetime import datetime
+from time import sleep
 from typing import Annotated
 
 import typer
@@ -51,7 +51,7 @@ def _loop(passes: LakeUpkeep, every: float) -> None:
             if failure not in (known or ()):
                 note(f"{_now()} routelake: {failure}. Upkeep tries again at each pass.")
         known = failures
-        time.sleep(every)
+        sleep(every)
 
 
 def _tend(passes: LakeUpkeep, quiet: bool) -> dict[str, str]:

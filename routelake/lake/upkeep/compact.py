@@ -5,6 +5,7 @@ It goes in rounds of bounded memory, each with a checkpoint of its own. One is e
 
 import math
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -19,7 +20,7 @@ from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.upkeep import compaction_round
 from routelake.lake.upkeep.compaction_round import Goal, Progress, Round
-from routelake.lake.upkeep.retention import Retention
+from routelake.lake.upkeep.retention import AGE_SLACK, Cohort, Retention
 from routelake.lake.upkeep.task_runner import TaskRunner
 
 
@@ -46,6 +47,8 @@ class Compactor:
         self._catalog = Catalog(store, manifest, compaction_round.ENTRIES_IN_MEMORY if bounded else math.inf)
         self._ledgers: dict[str, Ledger] = {}
         self.damage: dict[str, str] = {}  # the token files that could not be joined, each with its error
+        self._stuck: frozenset[Cohort] = frozenset()  # what retention could not drop, and until when that holds
+        self._stuck_while, self._stuck_until = (-1, -1), 0.0
         self.checkpoint_number = 0
         self.bytes_in_use = 0
         self.highest_dropped_step = -1
@@ -76,6 +79,7 @@ class Compactor:
 
     def _look(self) -> Snapshot:
         state = self._catalog.refresh()
+        self.checkpoint_number = state.checkpoint_number
         return Snapshot(self._store, self._catalog.manifest, Fetcher(self._store), state)
 
     def _round(self, goal: Goal, progress: Progress) -> tuple[Round, int] | None:
@@ -88,6 +92,12 @@ class Compactor:
         in_flux = snapshot.changed_since(earlier)
         if in_flux is None or snapshot.state.checkpoint_number != earlier.state.checkpoint_number:
             return None
+        state = snapshot.state
+        is_idle = not state.commits and (state.checkpoint_number, state.attempt) == self._stuck_while
+        if is_idle and time.monotonic() < self._stuck_until:  # or each pass would search the catalog in vain
+            progress = replace(progress, stuck=progress.stuck | self._stuck)
+        else:
+            self._stuck_until = time.monotonic() + (goal.retention.keep_for or math.inf) * AGE_SLACK
         planned = None
         try:
             planned = Round(snapshot, goal, progress, in_flux, self._ledgers)
@@ -100,14 +110,14 @@ class Compactor:
                 raise
             self.damage |= dict.fromkeys(blamed, str(error))  # retention must go on, or the lake would only grow
             return None
-        self.checkpoint_number = snapshot.state.checkpoint_number
         if head is not None:
             store, manifest = snapshot.store, snapshot.manifest
             store.put_if_absent(manifest.keys.checkpoint(number), head.encode(manifest.version))
             published = self._look().state.checkpoint  # the put's answer is not enough: gc frees old numbers
             if not published or head.identity not in (published.head.identity, published.head.previous):
                 return None
-            self.checkpoint_number = published.number
+        self._stuck = frozenset() if in_flux or (head and head.waiting) else planned.progress.stuck
+        self._stuck_while = number if head else state.checkpoint_number, state.attempt
         return planned, len(snapshot.state.commits)
 
 

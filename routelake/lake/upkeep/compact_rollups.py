@@ -18,7 +18,7 @@ from routelake.lake.upkeep.join_plan import like_sized
 ROLLUP_COUNTS = 1 << 21  # numbers in a full rollup file
 
 _GROWTH = 8
-_SHARE_OF_LIMIT = 0.5  # that the counts of dropped routing may take, under a limit of size
+SHARE_OF_LIMIT = 0.5  # that the counts of dropped routing may take, under a limit of size
 _FILES_IN_LIMIT = 32
 _ROLLUPS_AT_ONCE = 8
 
@@ -32,7 +32,7 @@ def damaged_rollups(files: Sequence[RollupFile], live: LiveRollups, at_most: int
 
 def beyond_limit(files: Sequence[RollupFile], cohorts: pa.Table, keep_bytes: int | None) -> set[str]:
     """The oldest of those that count only dropped routing. Otherwise they would in the end fill any limit of size."""
-    excess = 0 if keep_bytes is None else sum(file.size for file in files) - _SHARE_OF_LIMIT * keep_bytes
+    excess = 0 if keep_bytes is None else sum(file.size for file in files) - SHARE_OF_LIMIT * keep_bytes
     if excess <= 0:
         return set()
     oldest = numbers(cohorts, "first_at").min(initial=2**62) / 1e6

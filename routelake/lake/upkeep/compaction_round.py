@@ -47,7 +47,7 @@ class Progress:
     """How far retention has come in the rounds of one compaction."""
 
     after: str = ""  # the request id from which its search goes on
-    searched: frozenset[Cohort] = frozenset()  # for these, ever since the first id
+    expiry: Expiry | None = None  # what that search is for
     stuck: frozenset[Cohort] = frozenset()  # what is left of these cannot go
 
 
@@ -168,18 +168,25 @@ class Round:
         return None if self._goal.retention.keep_bytes is None else self._goal.retention.keep_bytes - self._overhead()
 
     def _expiry(self) -> Expiry:
-        ledger, room, excess = self._work.ledger(), self._room(), 0.0
-        in_use = float((numbers(ledger.files, "file_size") * live_shares(ledger.files)).sum())
-        if room is not None and in_use and self.bytes_in_use() - self._overhead() > room:
-            excess = 1 - _FILLED_TO * room / in_use
+        ledger, limit, excess = self._work.ledger(), self._goal.retention.keep_bytes, 0.0
+        if limit is not None:
+            # Retention frees the catalog along with the tokens. Rollups have a limit of their own.
+            rollups = sum(file.size for file in self._head.rollups)
+            room = limit - min(rollups, compact_rollups.SHARE_OF_LIMIT * limit)
+            if self.bytes_in_use() - rollups > room:
+                tokens = float((numbers(ledger.files, "file_size") * live_shares(ledger.files)).sum())
+                excess = 1 - _FILLED_TO * room / max(tokens + self._overhead() - rollups, 1)
         state = self._state
         return Expiry(self._goal.retention, ledger.cohorts, state.timeline, state.finished, excess, self.progress.stuck)
 
     def _expire(self, in_flux: set[str]) -> set[str]:
         """Drop what is past the limits, and return the ids that the current timeline has lost."""
         work, progress = self._work, self.progress
-        if self._goal.retention == Retention() or not (expiry := self._expiry()).cohorts:
-            self.progress = Progress(stuck=progress.stuck)
+        if self._goal.retention == Retention():
+            return set()
+        if not progress.after or not progress.expiry or progress.expiry.timeline != self._state.timeline:
+            self.progress = progress = Progress(expiry=self._expiry(), stuck=progress.stuck)
+        if not (expiry := progress.expiry) or not expiry.cohorts:
             return set()
         parts = work.parts_with_cohorts(expiry.cohorts)
         found, after = work.find(parts, expiry.is_candidate, progress.after, self._at_most)
@@ -195,9 +202,8 @@ class Round:
             work.entries = pa.concat_tables([others, left.filter(among(left, "request_id", work.ids))])
             work.mark(texts(self.dropped, "file"), Mark.EXPIRED_ROWS)
 
-        searched = progress.searched.intersection(expiry.cohorts) if progress.after else frozenset(expiry.cohorts)
         is_done = not after and (expiry.takes_all or not len(self.dropped))
-        self.progress = Progress(after, searched, progress.stuck | searched if is_done else progress.stuck)
+        self.progress = Progress(after, expiry, progress.stuck.union(expiry.cohorts if is_done else ()))
         return set(expired.to_pylist())
 
     def _settle(self, in_flux: set[str], expired: set[str]) -> None:

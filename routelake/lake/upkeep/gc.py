@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 from routelake.errors import NotFoundError, RouteLakeError
 from routelake.lake.catalog.checkpoint_reader import Checkpoint, read_checkpoint
@@ -94,6 +95,8 @@ class _LiveRun:
         self._folders = {keys.parse_writers_folder(item.key) for item in objects if is_temporary(item.key)}
         self._catalog = Catalog(store, manifest)
         self._revision = max(filter(keys.parse_revision, self._objects), default="")
+        markers = sorted(filter(None, map(keys.parse_marker, self._objects)))
+        self._old_markers = {self._keys.marker(*one) for one, later in pairwise(markers) if one[0] == later[0]}
         self._number = 0
         self._covered: Cursors = {}
         self._referred: set[str] = set()
@@ -151,9 +154,9 @@ class _LiveRun:
                 return never_committed or (is_covered(*place) and key not in self._referred and not held)
             if place := keys.parse_marker(key):
                 cursor = cursors.get(place[0], Cursor())
-                return place[1] < cursor.next_sequence - 1 or (
-                    cursor.sealed and is_garbage(self._last(place[0], cursor))
-                )
+                if cursor.sealed:
+                    return is_garbage(self._keys.commit(place[0], cursor.next_sequence - 1))
+                return place[1] == cursor.next_sequence == 0  # should it commit after all, readers list its folder
             if place := keys.parse_seal(key):
                 return is_covered(*place)
             if keys.parse_revision(key):
@@ -162,10 +165,11 @@ class _LiveRun:
                 return owner <= self._number and key not in self._referred
             return (keys.parse_checkpoint(key) or keys.parse_skipped(key) or self._number) < self._number
 
-        return [item for key, item in self._objects.items() if item.modified <= self._cutoff and is_garbage(key)]
-
-    def _last(self, writer: str, cursor: Cursor) -> str:
-        return self._keys.commit(writer, cursor.next_sequence - 1)
+        return [
+            item
+            for key, item in self._objects.items()
+            if key in self._old_markers or (item.modified <= self._cutoff and is_garbage(key))
+        ]
 
     def _idle_writers(self, state: CatalogState) -> set[str]:
         """Those that are not sealed, and have written nothing since the cutoff.

@@ -46,7 +46,10 @@ def collect_replaced(store: Store, run_keys: RunKeys, collected: int, newest: in
     def is_young(head: Head) -> bool:
         return head.written_at is not None and head.written_at.timestamp() > cutoff
 
-    if collected >= newest or ((following := read(collected + 1)) and is_young(following)):
+    if collected >= newest:
+        return collected, 0
+    known = {collected + 1: (following := read(collected + 1))}
+    if following and is_young(following):
         return collected, 0
     names = store.list_names(run_keys.area("commits"), f"{run_keys.uid}-checkpoint-")
     numbers = sorted(filter(None, map(keys.parse_checkpoint, names)))
@@ -64,7 +67,7 @@ def collect_replaced(store: Store, run_keys: RunKeys, collected: int, newest: in
     # A slow compaction may put its head at a number that gc has freed. Such a head never counted, and what it would
     # have replaced is still in use. It is known by having no successor, though it is not the newest.
     for number in numbers[len(outdated) :]:
-        head = read(number)
+        head = known.get(number) or read(number)
         if head and last and head.previous == last[1].identity:
             collect(*last)
         if head and is_young(head):

@@ -71,7 +71,7 @@ class Expiry:
         excess: float,
         stuck: Collection[Cohort],
     ) -> None:
-        self._timeline, self._finished = timeline, finished
+        self.timeline, self._finished = timeline, finished
         self._silence = ABANDONED_AFTER // timedelta(microseconds=1)
         attempt, step, _, final = places = [numbers(cohorts, name) for name in COHORT]
         first_at, last_at = numbers(cohorts, "first_at"), numbers(cohorts, "last_at")
@@ -150,7 +150,7 @@ class Expiry:
         is_segment = among(entries, "kind", [Kind.SEGMENT.value])
         live = np.zeros(len(entries), bool)
         numbered = entries.append_column("row", pa.array(np.arange(len(entries))))
-        live[numbers(sort_out([numbered], self._timeline).live, "row")] = True
+        live[numbers(sort_out([numbered], self.timeline).live, "row")] = True
 
         # A unit is what goes together: an id's live entries, or its superseded ones of one attempt.
         codes, unit = np.unique(request << 32 | np.where(live, 0, attempt + 1), return_inverse=True)
