@@ -44,6 +44,7 @@ class Compactor:
 
     def __init__(self, store: Store, manifest: Manifest, run_tasks: TaskRunner, bounded: bool = True) -> None:
         self._store, self._run_tasks = store, run_tasks
+        bounded &= manifest.format_version > 1  # in version 1, each round would write all entries again
         self._catalog = Catalog(store, manifest, compaction_round.ENTRIES_IN_MEMORY if bounded else math.inf)
         self._ledgers: dict[str, Ledger] = {}
         self.damage: dict[str, str] = {}  # the token files that could not be joined, each with its error

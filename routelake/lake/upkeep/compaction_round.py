@@ -74,7 +74,8 @@ class Round:
         self._old = self._head = old = state.checkpoint.head if state.checkpoint else _NO_HEAD
         self._goal, self.progress = goal, progress
         self._partial = state.partial
-        self._thorough = goal.thorough or snapshot.manifest.format_version == 1 or old.entries is not None
+        has_one_file = snapshot.manifest.format_version == 1 or old.entries is not None
+        self._thorough = has_one_file or (goal.thorough and not state.partial)
         self._at_most = np.inf if goal.dry_run else ENTRIES_IN_MEMORY
         reviewed = old.unsettled if self._thorough or old.attempt != state.attempt else old.waiting
         self._snapshot = _only_unsettled(snapshot, reviewed)
