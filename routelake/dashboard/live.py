@@ -22,16 +22,18 @@ from routelake.query.file_cache import FileCache
 from routelake.query.tables import RunTables
 
 _FRESH_SECONDS = 1.0  # however many pages are open, the store is asked no more often
+_RENEW_SECONDS = 60.0  # a silent writer, or overdue upkeep, is an alert that no commit brings
 _CACHED_CONNECTIONS = 16
 
 
 @dataclass(frozen=True)
 class LiveRun:
-    """A run at one moment. `version` changes with each commit, and with each start of the server."""
+    """A run at one moment. `version` changes with each commit, each minute, and each start of the server."""
 
     run: Run
     tables: RunTables
     version: str
+    made_at: float
 
 
 class LiveLake:
@@ -81,10 +83,11 @@ class LiveLake:
 
     def _follow(self, run: Run) -> LiveRun:
         known = self._runs.found.get(run.name)
-        if known and manifest_of(known.run) == manifest_of(run):
-            run = known.run
-        snapshot = snapshot_of(run)
-        if known and known.tables.snapshot.state is snapshot.state:
+        known = known if known and manifest_of(known.run) == manifest_of(run) else None
+        run = known.run if known else run
+        snapshot, now = snapshot_of(run), time.monotonic()
+        if known and known.tables.snapshot.state is snapshot.state and now - known.made_at < _RENEW_SECONDS:
             return known
         number = next(self._numbers)
-        return LiveRun(run, RunTables(snapshot, number, self._files), f"{self._nonce}-{number}")
+        tables = known.tables.followed_by(snapshot, number) if known else RunTables(snapshot, number, self._files)
+        return LiveRun(run, tables, f"{self._nonce}-{number}", now)

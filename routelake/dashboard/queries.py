@@ -47,6 +47,7 @@ def build(name: str, arguments: Mapping[str, str]) -> Query:
     values = {key: _value(key, text) for key, text in arguments.items()}
     if (by := arguments.get("by", "step")) not in _PERIODS:
         raise InputError(f"by must be step, minute or hour, not {by!r}")
+    values["by"] = by
     filters = "".join(f", {text}" for key, text in _FILTERS.items() if key in values)
     lines = _templates()[name].replace("{filters}", filters).replace("{period}", _PERIODS[by]).splitlines()
     sql = "\n".join(

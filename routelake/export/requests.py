@@ -23,6 +23,7 @@ from routelake.ingest.files import pdtensor
 from routelake.lake.internal import Snapshot, snapshot_of
 from routelake.lake.routing import Routing
 from routelake.lake.run import Run
+from routelake.query.conflicts import find as find_conflicts
 
 Layout = Literal["fused", "flat", "layers"]
 Advance = Callable[[int], None]  # is told of each number of requests done
@@ -37,18 +38,27 @@ class Selection:
     requests: pa.Table  # rows of `Snapshot.requests`, less the conflicts
     conflicts: tuple[str, ...]
 
-    def read(self, advance: Advance) -> Iterator[Routing]:
+    def batches(self) -> Iterator[list[str]]:
+        """Request ids, as many at a time as may be held in memory."""
         shape = self.snapshot.manifest.shape
         token_bytes = shape.num_moe_layers * shape.top_k * shape.dtype.itemsize + 32
         batch_of = np.cumsum(self.requests["tokens"].to_numpy(), dtype=np.int64) * token_bytes // _BATCH_BYTES
         ids = np.array(self.requests["request_id"].to_pylist(), object)
         for batch in np.split(ids, np.flatnonzero(np.diff(batch_of)) + 1):
-            yield from self.snapshot.get_many(batch.tolist())
+            yield batch.tolist()
+
+    def read(self, advance: Advance) -> Iterator[Routing]:
+        for batch in self.batches():
+            yield from self.snapshot.get_many(batch)
             advance(len(batch))
 
 
 def select(
-    run: Run, request_ids: Sequence[str] = (), prefix: str | None = None, steps: Sequence[tuple[int, int]] = ()
+    run: Run,
+    request_ids: Sequence[str] = (),
+    prefix: str | None = None,
+    steps: Sequence[tuple[int, int]] = (),
+    episodes: Sequence[str] = (),
 ) -> Selection:
     """The requests that pass every filter given. `steps` are ranges that include both ends."""
     snapshot = snapshot_of(run)
@@ -56,12 +66,15 @@ def select(
     snapshot.require(request_ids, requests["request_id"].to_pylist())
     if prefix:
         requests = requests.filter(pc.starts_with(requests["request_id"], prefix))
+    if episodes:
+        requests = requests.filter(pc.is_in(requests["episode"], pa.array(episodes, pa.string())))
     if steps:
         step = requests["step"].fill_null(-1).to_numpy()
         requests = requests.filter(np.any([(first <= step) & (step <= last) for first, last in steps], axis=0))
     if not len(requests):
-        raise NotFoundError(f"run {run.name!r} has no requests{' that match' if prefix or steps else ''}")
-    conflicts = sorted(snapshot.conflicts(requests["request_id"].to_pylist()))
+        raise NotFoundError(f"run {run.name!r} has no requests{' that match' if prefix or steps or episodes else ''}")
+    joined = requests["request_id"].filter(requests["joined"]).to_pylist()
+    conflicts = sorted(find_conflicts(snapshot, joined)["request_id"].to_pylist())
     sound = pc.invert(pc.is_in(requests["request_id"], pa.array(conflicts, pa.string())))
     return Selection(snapshot, requests.filter(sound), tuple(conflicts))
 

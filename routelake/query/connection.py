@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from importlib.resources import files
 from string import Template
@@ -14,6 +14,7 @@ from routelake.lake.internal import ByRun, Snapshot, read_runs, snapshot_of
 from routelake.lake.lake import Lake
 from routelake.lake.shape import ModelShape
 from routelake.lake.store.files import FolderStore
+from routelake.query import timelines
 from routelake.query.bridge import Bridge
 from routelake.query.file_cache import FileCache
 from routelake.query.folders import Folders
@@ -30,6 +31,7 @@ _SETTINGS = {
     "autoinstall_known_extensions": False,
     "dynamic_or_filter_threshold": 2048,  # up to this many spans name their files one by one, and not as a range
 }
+_FILES = ("catalog", "life", "tokens", "filters", "load", "load_alerts", "alerts", "scans", "compare")
 
 # The optional arguments that the macros share: those over rollups, and those that scan tokens.
 _CELL_FILTERS = ("phase", "labels", "cached", "source", "policy_version", "since", "until")
@@ -37,27 +39,38 @@ _LOAD_FILTERS = ("first_step", "last_step", *_CELL_FILTERS)
 _SCAN_FILTERS = ("layer", *_LOAD_FILTERS)
 
 
-def connect(lake: str | os.PathLike[str] | Lake) -> "DuckDBPyConnection":
+def connect(
+    lake: str | os.PathLike[str] | Lake, *, attempt: int | None = None, abandoned: bool = False
+) -> "DuckDBPyConnection":
     """A new in-memory DuckDB connection whose views show the lake as it is now. Connect again to see later commits.
 
+    With `attempt`, each run is shown as that attempt left it, or as it is now if it has had no later one. With
+    `abandoned`, each earlier attempt of a run is shown too, as a run named "NAME@ATTEMPT".
     A run that cannot be read is left out, with a warning in the log, and a query that asks for it by name fails.
     """
-    return connect_runs(read_runs(lake if isinstance(lake, Lake) else Lake(lake), snapshot_of), logger.warning)
+    runs = read_runs(lake if isinstance(lake, Lake) else Lake(lake), snapshot_of)
+    return connect_runs(runs, logger.warning, attempt, abandoned)
 
 
-def connect_runs(runs: ByRun[Snapshot], warn: Callable[[str], None]) -> "DuckDBPyConnection":
+def connect_runs(
+    runs: ByRun[Snapshot], warn: Callable[[str], None], attempt: int | None = None, abandoned: bool = False
+) -> "DuckDBPyConnection":
     """Internal. `warn` hears of each run that is left out, now or during a later query."""
-    return connect_tables(_tables(runs.found.values()), unreadable=runs.unreadable, warn=warn)
+    shown = timelines.shown(runs, attempt, abandoned, warn)
+    return connect_tables(_tables(shown), unreadable=runs.unreadable, warn=warn)
 
 
-def connect_snapshots(snapshots: Sequence[Snapshot], settings: Mapping[str, Any] = {}) -> "DuckDBPyConnection":
-    """Internal. A connection that shows these runs alone."""
-    return connect_tables(_tables(snapshots), settings)
+def connect_snapshots(
+    snapshots: Sequence[Snapshot] | Mapping[str, Snapshot], settings: Mapping[str, Any] = {}
+) -> "DuckDBPyConnection":
+    """Internal. A connection that shows these runs alone, under their own names or the mapping's."""
+    named = snapshots if isinstance(snapshots, Mapping) else {each.manifest.name: each for each in snapshots}
+    return connect_tables(_tables(named), settings)
 
 
-def _tables(snapshots: Iterable[Snapshot]) -> list[RunTables]:
+def _tables(snapshots: Mapping[str, Snapshot]) -> list[RunTables]:
     cache = FileCache()
-    return [RunTables(snapshot, number, cache) for number, snapshot in enumerate(snapshots)]
+    return [RunTables(snapshot, number, cache, name) for number, (name, snapshot) in enumerate(snapshots.items())]
 
 
 def connect_tables(
@@ -75,12 +88,13 @@ def connect_tables(
     # columns between two that are wanted costs more than a second read.
     local = all(isinstance(run.snapshot.store, FolderStore) for run in runs)
     connection = duckdb.connect(config=_SETTINGS | ({"async_threads": 2} if local else {}) | dict(settings))
-    connection.register_filesystem(Bridge(folders.by_name(), kept=Functions(runs, left_out).register(connection)))
+    functions = Functions(runs, left_out, folders).register(connection)
+    connection.register_filesystem(Bridge(folders.by_name(), kept=functions))
     connection.execute("SET GLOBAL parquet_metadata_cache = true")  # `routing` opens a file once for each layer
     if local:
         connection.execute("SET GLOBAL parquet_prefetch_column_gap = 0")
     connection.execute("CREATE SCHEMA internal")
-    connection.from_arrow(runs_table([run.snapshot for run in runs])).create("internal.runs")
+    connection.from_arrow(runs_table(runs)).create("internal.runs")
     for statement in _statements(tuple(folders.token_shapes.items())):
         connection.execute(statement)
     return connection
@@ -104,7 +118,7 @@ def _script(token_folders: tuple[tuple[str, ModelShape], ...]) -> str:
         parts[f"same_{group}_filters"] = ", ".join(f"{name} := {name}" for name in names)
     scripts = [_sql("table", name=name) for name in CATALOG_TABLES]
     scripts += [_sql("files", folder=folder, **_layout(shape)) for folder, shape in token_folders]
-    scripts += [_sql(name, **parts) for name in ("catalog", "tokens", "filters", "load", "alerts", "scans", "compare")]
+    scripts += [_sql(name, **parts) for name in _FILES]
     return "\n".join(scripts)
 
 

@@ -96,7 +96,7 @@ class Folders:
             try:
                 return source.read(start, stop)
             except RUN_FAULTS as error:
-                raise self._left_out.explain(run.snapshot, error) from None
+                raise self._left_out.explain(run, error) from None
 
         def opened() -> Source:
             nonlocal seen
@@ -106,14 +106,28 @@ class Folders:
                     seen = True
                     return Source(source.size, partial(read, source))
                 except RUN_FAULTS as error:
-                    explained = self._left_out.explain(run.snapshot, error)
+                    explained = self._left_out.explain(run, error)
                     if seen or not isinstance(explained, NotFoundError):
                         raise explained from None
             # Where no span matches, DuckDB reads ahead in the files of runs that the query has no use for.
-            self._left_out.pass_over(run.name, asked_for=run.name in self._runs_opened - self._twins_opened)
+            self._pass_over(run.name)
             return empty
 
         return opened
+
+    def from_files(self, name: str, read: Callable[[RunTables], pa.Table]) -> pa.Table | None:
+        """For a function that reads a run's token files or rollups. None if the query may do without the run."""
+        if name not in self._left_out:
+            try:
+                return read(self._runs[name])
+            except RUN_FAULTS as error:
+                if not isinstance(explained := self._left_out.explain(self._runs[name], error), NotFoundError):
+                    raise explained from None
+        self._pass_over(name)
+        return None
+
+    def _pass_over(self, name: str) -> None:
+        self._left_out.pass_over(name, asked_for=name in self._runs_opened - self._twins_opened)
 
 
 @cache

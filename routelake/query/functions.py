@@ -1,16 +1,21 @@
-"""What the views and macros ask of Python: what only the token files show, and whether a macro's arguments fit."""
+"""What the views and macros ask of Python: sums of the rollups, conflicts, and whether a macro's arguments fit."""
 
 import json
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
 from routelake.errors import InputError, NotFoundError, RouteLakeError
-from routelake.lake.internal import RUN_FAULTS, Snapshot
+from routelake.lake.format.parquet import TIME
+from routelake.lake.internal import Snapshot
 from routelake.lake.shape import ModelShape
+from routelake.query import conflicts, load_functions
+from routelake.query.folders import Folders
 from routelake.query.tables import RunTables
 from routelake.query.unreadable import UnreadableRuns
 from routelake.validation import whole_number
@@ -18,34 +23,85 @@ from routelake.validation import whole_number
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
+_SQL_TYPES = {
+    pa.int32(): "INTEGER",
+    pa.int64(): "BIGINT",
+    pa.float64(): "DOUBLE",
+    pa.string(): "VARCHAR",
+    TIME: "TIMESTAMPTZ",
+}
+
 
 class Functions:
-    def __init__(self, runs: Sequence[RunTables], left_out: UnreadableRuns) -> None:
+    def __init__(self, runs: Sequence[RunTables], left_out: UnreadableRuns, folders: Folders) -> None:
         self._runs = {run.name: run for run in runs}
         self._left_out = left_out
+        self._folders = folders
 
     def register(self, connection: "DuckDBPyConnection") -> object:
         """Keep the result while the database lives. A cursor outlives its connection, but holds no function."""
-        in_conflict, any_span, check = self._in_conflict, self._any_span, self._check
+        any_span, check = self._any_span, self._check
         create: Any = connection.create_function
-        create("routelake_in_conflict", in_conflict, ["VARCHAR", "VARCHAR"], "BOOLEAN", type="arrow")
         create("routelake_any_span", any_span, ["VARCHAR"], "BOOLEAN")
         create("routelake_check", check, ["VARCHAR"], "VARCHAR")
-        return in_conflict, any_span, check
+        kept: list[object] = [any_span, check]
+        for name, (function, kinds, records) in self._of_records().items():
+            returned = ", ".join(f'"{field.name}" {_SQL_TYPES[field.type]}' for field in records)
+            create(f"routelake_{name}", function, kinds, f"STRUCT({returned})[]", type="arrow", null_handling="special")
+            kept.append(function)
+        return kept
 
-    def _in_conflict(self, runs: pa.Array, request_ids: pa.Array) -> pa.Array:
-        """A conflict shows only in the token files, so they are read when a query asks for `status`, not before."""
-        pairs = list(zip(runs.to_pylist(), request_ids.to_pylist(), strict=True))
-        asked = defaultdict(list)
-        for run, request_id in pairs:
-            asked[run].append(request_id)
-        conflicts = {}
-        for run, ids in asked.items():
-            try:
-                conflicts[run] = self._runs[run].snapshot.conflicts(ids)
-            except RUN_FAULTS as error:
-                raise self._left_out.explain(self._runs[run].snapshot, error) from None
-        return pa.array([request_id in conflicts[run] for run, request_id in pairs], pa.bool_())
+    def _of_records(self) -> dict[str, tuple[Callable[..., pa.Array], list[str], pa.Schema]]:
+        """The functions that give a list of records for each row. The first argument is the run."""
+        load, text = load_functions, "VARCHAR"
+
+        def each_run(read: Callable[..., pa.Table], records: pa.Schema, *kinds: str) -> Any:
+            def function(*columns: pa.Array) -> pa.Array:
+                return self._each_run(read, records, columns)
+
+            parameters = [Parameter(f"_{number}", Parameter.POSITIONAL_ONLY) for number in range(1 + len(kinds))]
+            vars(function)["__signature__"] = Signature(parameters)  # DuckDB counts them
+            return function, [text, *kinds], records
+
+        def by_key(read: Callable[..., pa.Table], records: pa.Schema, key: str, kind: str) -> Any:
+            return lambda runs, keys: self._by_key(read, records, key, runs, keys), [text, kind], records
+
+        return {
+            "totals": each_run(load.totals, load.TOTALS, text),
+            "balance": each_run(load.balance, load.BALANCE, text, text),
+            "idle": each_run(load.idle, load.IDLE),
+            "labels": each_run(load.labels, load.LABELS),
+            "watched_conflicts": each_run(lambda run: run.watched_conflicts, conflicts.SCHEMA),
+            "step_balance": by_key(load.balance_of_steps, load.BALANCE, "step", "BIGINT"),
+            "conflict": by_key(
+                lambda run, ids: conflicts.find(run.snapshot, ids), conflicts.SCHEMA, "request_id", text
+            ),
+        }
+
+    def _read(self, run: str, read: Callable[..., pa.Table], records: pa.Schema, *arguments: Any) -> pa.Table:
+        found = self._folders.from_files(run, lambda tables: read(tables, *arguments))
+        return records.empty_table() if found is None else found
+
+    def _each_run(self, read: Callable[..., pa.Table], records: pa.Schema, columns: Sequence[pa.Array]) -> pa.Array:
+        rows = zip(*(each.to_pylist() for each in columns), strict=True)
+        tables = [self._read(run, read, records, *arguments) for run, *arguments in rows]
+        return _lists(pa.concat_tables(tables), list(map(len, tables)))
+
+    def _by_key(
+        self, read: Callable[..., pa.Table], records: pa.Schema, key: str, runs: pa.Array, keys: pa.Array
+    ) -> pa.Array:
+        """One read for all rows of a run, which a filter has already thinned out."""
+        lists, list_of_row = [], np.empty(len(runs), np.int64)
+        for run in runs.unique().to_pylist():
+            rows = pc.indices_nonzero(pc.equal(runs, run)).to_numpy()
+            asked = keys.take(rows).unique()
+            found = self._read(run, read, records, asked.to_pylist())
+            owners = pc.index_in(found[key], asked).to_numpy()
+            list_of_row[rows] = sum(map(len, lists)) + pc.index_in(keys.take(rows), asked).to_numpy()
+            lists.append(
+                _lists(found.take(np.argsort(owners, kind="stable")), np.bincount(owners, minlength=len(asked)))
+            )
+        return pa.concat_arrays(lists).take(list_of_row)
 
     def _any_span(self, flag: str) -> bool:
         tables = (self._left_out.from_catalog(run, lambda run: run.spans) for run in self._runs.values())
@@ -69,8 +125,15 @@ class Functions:
         if isinstance(run, str):
             self._left_out.refuse(run)
         if not isinstance(run, str) or run not in self._runs:
-            raise NotFoundError(f"there is no run {run!r} in this lake")
+            is_attempt = isinstance(run, str) and run.rpartition("@")[0] in self._runs
+            hint = "; earlier attempts are shown with abandoned=True, or --abandoned" if is_attempt else ""
+            raise NotFoundError(f"there is no run {run!r} in this lake{hint}")
         return self._runs[run].snapshot
+
+
+def _lists(records: pa.Table, lengths: ArrayLike) -> pa.Array:
+    values = pa.StructArray.from_arrays([each.combine_chunks() for each in records.columns], records.column_names)
+    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), values)
 
 
 def _check_filters(snapshot: Snapshot, given: dict[str, Any]) -> None:

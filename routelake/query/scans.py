@@ -1,14 +1,17 @@
 """The heavy scans of sql/scans.sql and sql/compare.sql in two steps, so that the first can run on parts of a run."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from routelake.errors import InputError
+from routelake.lake.internal import Snapshot, snapshot_of, store_of
+from routelake.lake.run import Run
 from routelake.query import results
 from routelake.query.connection import _SCAN_FILTERS
+from routelake.query.timelines import name_beside_others
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -23,6 +26,21 @@ class Scan:
     def __post_init__(self) -> None:
         if unknown := sorted(set(self.filters) - set(_SCAN_FILTERS)):
             raise InputError(f"there is no filter {unknown[0]!r}; there are {', '.join(_SCAN_FILTERS)}")
+
+    def over(self, runs: Sequence[Run]) -> tuple["Scan", dict[str, Snapshot]]:
+        """The runs by the names that a connection must give them, and the scan with those. It ends with its runs.
+
+        So two attempts of one run are kept apart.
+        """
+        if len({run.name for run in runs}) < len({(run.name, store_of(run).url) for run in runs}):
+            raise InputError(f"cannot compare runs of two lakes that are both named {runs[0].name!r}")
+        snapshots = [snapshot_of(run) for run in runs]
+        names = [name_beside_others(snapshot) for snapshot in snapshots]
+        if len(set(names)) < len(set(zip(names, (run.name for run in runs), strict=True))):
+            raise InputError(f"{names[0]!r} names both a run and an attempt of another")
+        return replace(self, arguments=(*self.arguments[: -len(runs)], *names)), dict(
+            zip(names, snapshots, strict=True)
+        )
 
     def count(self, connection: "DuckDBPyConnection") -> pa.Table:
         filters = {name: value for name, value in self.filters.items() if value is not None}

@@ -1,7 +1,8 @@
 """One run's catalog, rollups and token files as the views read them. Nothing is worked out until a query needs it."""
 
 import json
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -9,70 +10,133 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from routelake.lake.format import parquet
 from routelake.lake.format.commit import Kind, of_kind
-from routelake.lake.internal import LiveRollups, Snapshot, column, files_of
+from routelake.lake.internal import LiveRollups, Merged, Snapshot, column, files_of, whole_segments
 from routelake.lake.threads import cached_property
-from routelake.query import token_files
+from routelake.query import conflicts, life, request_rows, tallies, token_files
 from routelake.query.bridge import Listing, Source, in_memory
+from routelake.query.carried import Carried
 from routelake.query.file_cache import FileCache
+from routelake.query.load_sums import NONE, LoadSums, Remembered, RollupFile
 
-CATALOG_TABLES = ("totals", "requests", "segments", "spans", "gaps", "rollups", "expired_steps")
+CATALOG_TABLES = (
+    *("totals", "requests", "segments", "spans", "gaps", "rollups", "expired_steps", "tallies", "arrivals"),
+    *("metrics", "rewinds", "attempt_totals", "open_writers", "upkeep"),
+)
 _FILES_PER_RUN = 2**32
 
 
-class RunTables:
-    """`number` sets this run's file ids apart from those of the connection's other runs."""
+class _History:
+    """What has been worked out for the earlier snapshots of a run."""
 
-    def __init__(self, snapshot: Snapshot, number: int, file_cache: FileCache) -> None:
+    def __init__(self) -> None:
+        self.requests, self.conflicts = Carried(), conflicts.Watch()
+        self.tallies, self.arrivals = Carried(tallies.sum_tallies), Carried(tallies.sum_arrivals)
+        self.load = Remembered()
+
+
+class RunTables:
+    """`number` sets this run's file ids apart from those of the connection's other runs. SQL calls the run `name`."""
+
+    def __init__(self, snapshot: Snapshot, number: int, file_cache: FileCache, name: str | None = None) -> None:
         self.snapshot = snapshot
-        self.name = snapshot.manifest.name
+        self.name = snapshot.manifest.name if name is None else name
         self._cache = file_cache
         self._first_file = number * _FILES_PER_RUN
+        self._history = _History()
+        self._looked_up: dict[frozenset[str], tuple[Merged, pa.Table]] = {}
         self.catalog_file: Callable[[str], Source] = cache(lambda name: in_memory(encode(getattr(self, name))))
+
+    def followed_by(self, snapshot: Snapshot, number: int) -> "RunTables":
+        """The tables of a later snapshot of this run. Its requests, sums and alerts cost only what has changed."""
+        later = RunTables(snapshot, number, self._cache, self.name)
+        later._history = self._history
+        return later
 
     @property
     def totals(self) -> pa.Table:
         """The run's one row."""
         requests = self.requests
         sums = {name: pc.sum(requests[name], min_count=0).as_py() for name in ("tokens", "routed_tokens")}
-        table = runs_table([self.snapshot]).drop_columns("run")
+        table = runs_table([self]).drop_columns("run")
         for name, count in ({"requests": len(requests)} | sums).items():
             table = table.append_column(name, pa.array([count], pa.int64()))
         return table
 
-    @property
+    @cached_property
     def requests(self) -> pa.Table:
-        return self.snapshot.requests
+        return self._carried(self._history.requests, request_rows.requests)
+
+    @cached_property
+    def tallies(self) -> pa.Table:
+        rows = partial(tallies.tally_rows, labels=self.snapshot.manifest.rollup_labels)
+        return self._carried(self._history.tallies, rows)
+
+    @cached_property
+    def arrivals(self) -> pa.Table:
+        return self._carried(
+            self._history.arrivals, lambda merged, _: tallies.arrival_rows(whole_segments(merged.segments))
+        )
+
+    @cached_property
+    def watched_conflicts(self) -> pa.Table:
+        """It reads token files, so it is no catalog table."""
+        return self._history.conflicts.at(self.snapshot, self.requests)
+
+    def _carried(self, carried: Carried, rows: Callable[[Merged, pa.Table], pa.Table]) -> pa.Table:
+        def rows_of(request_ids: Collection[str] | None) -> pa.Table:
+            if request_ids is None:
+                return rows(self.snapshot.merged, self.snapshot.requests)
+            if (key := frozenset(request_ids)) not in self._looked_up:
+                self._looked_up[key] = self.snapshot.lookup(key)
+            return rows(*self._looked_up[key])
+
+        return carried.at(self.snapshot, rows_of)
 
     @property
     def segments(self) -> pa.Table:
-        return self.snapshot.merged.segments
+        return whole_segments(self.snapshot.merged.segments)
 
     @cached_property
     def spans(self) -> pa.Table:
-        spans, segments = self.snapshot.merged.spans, self.segments
-        winner = spans.segment[spans.wins][np.cumsum(spans.wins) - 1]
-        has_ids = column(segments, "prefix_crc") >= 0
-        columns = {
-            "step": segments["step"].take(winner),
-            "file_id": self._file_ids(segments["file"], self._token_files["file"]).take(spans.segment),
-            "start": spans.start.astype(np.int32),
-            "stop": spans.stop.astype(np.int32),
-            "precedence": spans.segment,
-            "wins": spans.wins,
-            "routed": spans.routed,
-            "response": spans.response,
-            "shared": spans.shared,
-            "lends_ids": has_ids[spans.segment] & ~has_ids[winner],
-        }
-        names = ["request_id", "segment_row", "cached_tokens", "labels", "source", "captured_at"]
-        return pa.table({name: segments[name].take(spans.segment) for name in names} | columns)
+        spans = request_rows.spans(self.snapshot.merged, self.snapshot.requests)
+        file_ids = self._file_ids(self.snapshot.merged.segments["file"], self._token_files["file"])
+        return spans.append_column("file_id", file_ids.take(spans["precedence"]))
 
     @property
     def gaps(self) -> pa.Table:
-        request, start, stop = self.snapshot.merged.gaps
-        return pa.table({"request_id": self.requests["request_id"].take(request), "start": start, "stop": stop})
+        return request_rows.gaps(self.snapshot.merged, self.snapshot.requests)
+
+    @property
+    def metrics(self) -> pa.Table:
+        return self.snapshot.state.metrics
+
+    @property
+    def rewinds(self) -> pa.Table:
+        return life.rewinds(self.snapshot)
+
+    @property
+    def attempt_totals(self) -> pa.Table:
+        return life.attempt_totals(self.snapshot)
+
+    @property
+    def open_writers(self) -> pa.Table:
+        return life.open_writers(self.snapshot)
+
+    @property
+    def upkeep(self) -> pa.Table:
+        return life.upkeep(self.snapshot)
+
+    @cached_property
+    def load(self) -> LoadSums:
+        live, files_by_step = self._live_rollups, defaultdict(list)
+        identities = {key: (key, live.corrections(key)) for key in self._rollup_files.to_pylist()}
+        files = {key: RollupFile(each, partial(self._rollup_bytes, *each)) for key, each in identities.items()}
+        for key, step in zip(
+            live.steps["rollup_file"].to_pylist(), column(live.steps, "step", NONE).tolist(), strict=True
+        ):
+            files_by_step[step].append(files[key])
+        return LoadSums(self.snapshot, dict(files_by_step), self._history.load)
 
     @property
     def rollups(self) -> pa.Table:
@@ -81,16 +145,20 @@ class RunTables:
 
     @property
     def expired_steps(self) -> pa.Table:
-        """The steps that have load and no segments. Until compaction, a rollup also lists those that were deleted."""
-        listed, deleted = self._live_rollups.steps, self.snapshot.state.unsettled.deleted
-        listed = listed.filter(pc.invert(pc.is_in(listed["step"], self.segments["step"].combine_chunks())))
+        """The steps that have load and no segments. A rollup may also list those that were deleted or superseded."""
+        listed = self._live_rollups.steps
+        listed = listed.filter(pc.invert(pc.is_in(listed["step"], self.arrivals["step"].combine_chunks())))
+        if not len(listed):
+            return listed.select(["step"])
+        deleted = self.snapshot.state.unsettled.deleted
         doubtful = pc.is_in(listed["step"], of_kind(deleted, Kind.SEGMENT)["step"].combine_chunks())
+        timeline = self.snapshot.state.timeline
+        if rewound := [NONE] if timeline.abandoned else [rewind.step for rewind in timeline.rewinds]:
+            doubtful = pc.or_(doubtful, column(listed, "step", NONE) >= min(rewound))
         steps = set(listed["step"].filter(pc.invert(doubtful)).to_pylist())
         doubted = set(listed["step"].filter(doubtful).to_pylist())
-        for key in listed["rollup_file"].filter(doubtful).unique().to_pylist():
-            corrected = self._read_rollup(key, self._live_rollups.corrections(key))
-            cells = parquet.open_file(corrected.read(0, corrected.size)).read(["step"], use_threads=False)
-            steps |= doubted.intersection(cells["step"].unique().to_pylist())
+        with_load = self.load.with_load([NONE if step is None else step for step in doubted])
+        steps |= {None if step == NONE else step for step in with_load}
         return pa.table({"step": pa.array(steps, pa.int64())})
 
     def list_tokens(self) -> Listing:
@@ -102,7 +170,10 @@ class RunTables:
         return self._listing([partial(self._read_rollup, key, live.corrections(key)) for key in keys])
 
     def _read_rollup(self, key: str, corrections: Hashable) -> Source:
-        return in_memory(self._cache.fetched((key, corrections), partial(self._live_rollups.read, key)))
+        return in_memory(self._rollup_bytes(key, corrections))
+
+    def _rollup_bytes(self, key: str, corrections: Hashable) -> bytes:
+        return self._cache.fetched((key, corrections), partial(self._live_rollups.read, key))
 
     @cached_property
     def _live_rollups(self) -> LiveRollups:
@@ -117,9 +188,10 @@ class RunTables:
     @cached_property
     def _token_files(self) -> pa.Table:
         """A segment of each file."""
-        order = np.argsort(column(self.segments, "step"), kind="stable")
-        files = self.segments["file"].take(order).combine_chunks()
-        return self.segments.take(order[pc.index_in(files.unique(), files).to_numpy()])
+        segments = self.snapshot.merged.segments
+        order = np.argsort(column(segments, "step"), kind="stable")
+        files = segments["file"].take(order).combine_chunks()
+        return segments.take(order[pc.index_in(files.unique(), files).to_numpy()])
 
     def _file_ids(self, keys: pa.ChunkedArray, files: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
         return pc.add(pc.index_in(keys, files).cast(pa.int64()), self._first_file)
@@ -136,11 +208,12 @@ def encode(table: pa.Table, readable: bool = True) -> bytes:
     return bytes(sink.getvalue())
 
 
-def runs_table(snapshots: Sequence[Snapshot]) -> pa.Table:
+def runs_table(runs: Sequence[RunTables]) -> pa.Table:
+    snapshots = [run.snapshot for run in runs]
     manifests = [snapshot.manifest for snapshot in snapshots]
     shapes = [manifest.shape for manifest in manifests]
     columns = {
-        "run": ([manifest.name for manifest in manifests], pa.string()),
+        "run": ([run.name for run in runs], pa.string()),
         "model": ([manifest.model for manifest in manifests], pa.string()),
         "num_layers": ([shape.num_layers for shape in shapes], pa.int32()),
         "num_experts": ([shape.num_experts for shape in shapes], pa.int32()),
@@ -150,5 +223,7 @@ def runs_table(snapshots: Sequence[Snapshot]) -> pa.Table:
         "rollup_labels": ([manifest.rollup_labels for manifest in manifests], pa.list_(pa.string())),
         "metadata": ([json.dumps(manifest.metadata) for manifest in manifests], pa.string()),
         "finished": ([snapshot.state.finished for snapshot in snapshots], pa.bool_()),
+        "attempt": ([snapshot.state.attempt for snapshot in snapshots], pa.int32()),
+        "format_version": ([manifest.format_version for manifest in manifests], pa.int32()),
     }
     return pa.table({name: pa.array(values, kind) for name, (values, kind) in columns.items()})

@@ -54,11 +54,11 @@ class UnreadableRuns:
                 self._add(run.name, _explained(run.snapshot, error))
         return None
 
-    def explain(self, snapshot: Snapshot, error: RouteLakeError) -> RouteLakeError:
+    def explain(self, run: RunTables, error: RouteLakeError) -> RouteLakeError:
         """A bad token file or rollup fails only the queries that need it, unless the whole run was deleted."""
-        explained = _explained(snapshot, error)
+        explained = _explained(run.snapshot, error)
         if isinstance(explained, NotFoundError):
-            self._add(snapshot.manifest.name, explained)
+            self._add(run.name, explained)
         return explained
 
     def _add(self, name: str, error: RouteLakeError) -> None:

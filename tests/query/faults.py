@@ -18,6 +18,7 @@ def write(lake, name, compacted=False):
                 logprobs = -np.arange(length - 10.0)
                 options = {"step": step, "policy_version": step, "prompt_tokens": 10, "logprobs": logprobs}
                 writer.append(f"r{step}", tokens(length), experts, **options)
+            writer.log(step, loss=1)
     if compacted:
         run.compact()
         lake.gc(grace=0)

@@ -202,7 +202,7 @@ def test_sglang_gets_a_row_for_dense_layers_and_eplb_does_not(routelake_cli, tmp
         (["--format", "eplb", "--request", "deleted"], "has no request 'deleted'"),
         (["--format", "eplb", "--label", "math"], "NAME=VALUE"),
         (["--format", "eplb", "--since", "noon"], "noon"),
-        (["--format", "npz", "--phase", "prompt"], "belong to sglang and eplb"),
+        (["--format", "npz", "--phase", "prompt"], "belong to sglang, eplb and parquet"),
     ],
 )
 def test_a_bad_export_writes_nothing(routelake_cli, granite_lake, tmp_path, arguments, message):

@@ -1,14 +1,36 @@
 """docs/sql.md tells the truth."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
+import routelake
 from routelake.query import reference
+from tests.query import granite
 
 PAGE = (Path(__file__).parents[2] / "docs" / "sql.md").read_text("utf-8")
 QUERIES = re.findall(r"```sql\n(.*?)```", PAGE, re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def granite_sql(granite_lake, tmp_path_factory):
+    """With metrics, and with a run "agent" that was rewound, and has a branch and a conflict."""
+    lake = routelake.Lake(shutil.copytree(granite_lake, tmp_path_factory.mktemp("cookbook") / "lake"))
+    with lake.run("grpo").writer() as writer:
+        writer.log(1, kl=1e-3)
+    run = lake.create_run("agent", granite.SHAPE)
+    for rollout in (granite.rollouts()[0], granite.trainer_rollouts()[0]):
+        if run.request_ids():
+            run.rewind(0)
+        with run.writer() as writer:
+            for name, ids in (("a", rollout.token_ids), ("b", rollout.token_ids), ("b", rollout.token_ids + 1)):
+                writer.append(name, ids, rollout.experts, step=0, episode="task")
+            writer.append("c", rollout.token_ids, rollout.experts[9:], start=9, parent="a", step=0, episode="task")
+            writer.log(0, kl=1e-3)
+    with routelake.connect(lake, abandoned=True) as connection:
+        yield connection
 
 
 @pytest.mark.parametrize("query", QUERIES, ids=lambda query: " ".join(query.split())[:60])

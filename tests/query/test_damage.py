@@ -91,7 +91,8 @@ def test_a_bad_run_costs_only_itself_and_fails_the_queries_that_name_it(lakes, s
     for view in reference.views(whole):
         counts = f"SELECT run, count(*) FROM {view} WHERE {{}} GROUP BY run ORDER BY run"
         expected = whole.sql(counts.format("run <> 'bad'")).fetchall()
-        assert len(expected) == 2 and connection.sql(counts.format("true")).fetchall() == expected
+        assert len(expected) == 2 * (view != "conflicts")
+        assert connection.sql(counts.format("true")).fetchall() == expected
         with pytest.raises(duckdb.Error, match=f"run 'bad' cannot be read: .*{cause}"):
             connection.execute(counts.format("run = ?"), ["bad"]).fetchall()
     assert connection.sql("SELECT count(*) FROM steps JOIN runs USING (run)").fetchall() == [(4,)]
@@ -107,7 +108,7 @@ def test_a_bad_run_costs_only_itself_and_fails_the_queries_that_name_it(lakes, s
 def test_the_first_and_the_last_run_fail_their_queries_too(spoilt, name):
     connection = spoilt(lambda lake, folder: flip(files_in(folder, f"commits/run={name}")[0], 50), False, False)
     for view in reference.views(connection):
-        assert len(connection.sql(f"SELECT DISTINCT run FROM {view}").fetchall()) == 2
+        assert len(connection.sql(f"SELECT DISTINCT run FROM {view}").fetchall()) == 2 * (view != "conflicts")
         with pytest.raises(duckdb.Error, match=f"run '{name}' cannot be read"):
             connection.sql(f"FROM {view} WHERE run = '{name}'").fetchall()
 

@@ -125,7 +125,7 @@ def test_steps_sum_up_requests_coverage_and_reward(numbers):
         reward = np.mean([rollout.reward for rollout in held if rollout.reward is not None])
         expected.append([step, len(held), len(valid) + len(held), valid.sum(), (~valid).sum(), valid.mean(), reward])
     assert_allclose(
-        numbers("SELECT * EXCLUDE (run, captured_at) FROM steps WHERE run = 'grpo' ORDER BY step"), expected
+        numbers("SELECT * EXCLUDE (run, captured_at, attempt) FROM steps WHERE run = 'grpo' ORDER BY step"), expected
     )
 
 

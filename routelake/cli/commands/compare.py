@@ -7,7 +7,7 @@ import typer
 
 from routelake.cli.options import scans
 from routelake.cli.options.filters import StepRange
-from routelake.cli.options.lake import LakeUrl, RunName
+from routelake.cli.options.lake import Attempt, LakeUrl, RunName
 from routelake.cli.options.ray import RayAddress
 from routelake.cli.output.query_results import Format
 from routelake.lake.lake import Lake
@@ -31,10 +31,12 @@ def compare(
     label: scans.Labels = None,
     output_format: scans.OutputFormat = Format.TABLE,
     ray: RayAddress = None,
+    attempt: Attempt = None,
+    other_attempt: Annotated[
+        int | None, typer.Option(help="The other run as this attempt left it. It may be the same run.")
+    ] = None,
 ) -> None:
     """Compare two runs' experts for the same tokens, as sets: the SQL macros compare_*, here or on Ray."""
     filters = scans.macro_filters(layer, steps, phase, label)
-    opened = Lake(lake)
-    scans.print_scan(
-        comparison_scan(run, other, per.value, filters), [opened.run(run), opened.run(other)], ray, output_format
-    )
+    runs = [Lake(lake).run(run, attempt=attempt), Lake(lake).run(other, attempt=other_attempt)]
+    scans.print_scan(comparison_scan(run, other, per.value, filters), runs, ray, output_format)

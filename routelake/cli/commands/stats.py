@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from routelake.cli.options.every_run import raise_failures
-from routelake.cli.options.lake import LakeUrl
+from routelake.cli.options.lake import Attempt, LakeUrl
 from routelake.cli.output.heatmap import print_heatmap
 from routelake.cli.output.query_results import one_line_errors, warn
 from routelake.cli.output.terminal import console, note, print_table, visible
+from routelake.errors import InputError
 from routelake.lake.internal import RUN_FAULTS, read_runs, snapshot_of
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
@@ -35,15 +36,20 @@ _ALERTS = """
 SELECT
     kind, arg_max(step, value) AS step,
     arg_max(message, value) || if(count(*) > 1, format(' (and {} more)', count(*) - 1), '') AS message, count(*)
-FROM alerts GROUP BY kind, layer ORDER BY kind = 'dead_expert', kind, count(*) DESC, min(value), layer
+FROM alerts GROUP BY kind, if(kind = 'rising_mismatch', NULL, layer)
+ORDER BY kind <> 'steps_went_back', kind = 'dead_expert', kind, count(*) DESC, min(value), min(layer)
 """
 
 
-def stats(lake: LakeUrl, run: Annotated[str | None, typer.Option(help="Show this run alone.")] = None) -> None:
+def stats(
+    lake: LakeUrl, run: Annotated[str | None, typer.Option(help="Show this run alone.")] = None, attempt: Attempt = None
+) -> None:
     """Print each run's summary, heatmap of expert load, and alerts."""
     if run is not None:
-        _print_run(Lake(lake).run(run))
+        _print_run(Lake(lake).run(run, attempt=attempt))
         return
+    if attempt is not None:
+        raise InputError("--attempt needs --run")
     runs = read_runs(Lake(lake), lambda each: each)
     if not runs.found and not runs.unreadable:
         note(f"There are no runs in {lake}.")
@@ -72,9 +78,11 @@ def _print_run(run: Run, gap: str = "") -> None:
 
 def _print_summary(connection: "DuckDBPyConnection", run: Run) -> None:
     [(requests, tokens, routed, missing, steps, first, last, reward, newest)] = connection.sql(_SUMMARY).fetchall()
+    [(attempt,)] = connection.sql("SELECT attempt FROM runs").fetchall()
     lines = {
         "model": run.model,
         "shape": run.shape,
+        "attempt": attempt,
         "requests": f"{requests or 0:,}",
         "tokens": f"{tokens or 0:,}",
         "coverage": (routed or missing) and f"{routed / (routed + missing):.2%} ({missing:,} tokens without routing)",

@@ -8,7 +8,6 @@ from routelake.cli.options.filters import parse_labels, step_range
 from routelake.cli.options.ray import joined
 from routelake.cli.output.interrupts import interruptible
 from routelake.cli.output.query_results import Format, answer, check_output, one_line_errors
-from routelake.lake.internal import snapshot_of
 from routelake.lake.run import Run
 from routelake.query.connection import connect_snapshots
 from routelake.query.scans import Scan
@@ -28,7 +27,7 @@ def macro_filters(layer: int | None, steps: str | None, phase: str | None, label
 
 def print_scan(scan: Scan, runs: list[Run], address: str | None, output_format: Format) -> None:
     check_output(output_format)
-    snapshots = list({run.name: snapshot_of(run) for run in runs}.values())
+    scan, snapshots = scan.over(runs)
     with one_line_errors(), connect_snapshots(snapshots) as connection, interruptible(connection):
         if address is None:
             result = scan.finish(connection, scan.count(connection))

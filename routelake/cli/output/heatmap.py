@@ -12,11 +12,7 @@ from routelake.cli.output.terminal import console
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-_QUERY = """
-SELECT layer, list(tokens ORDER BY expert)
-FROM (SELECT layer, expert, sum(tokens)::BIGINT AS tokens FROM expert_load WHERE run = $run GROUP BY ALL)
-GROUP BY layer ORDER BY layer
-"""
+_QUERY = "SELECT layer, list(tokens ORDER BY expert) FROM expert_totals($run) GROUP BY layer ORDER BY layer"
 # An expert's load over its layer's mean picks a shade, and a colour of the viridis scale to go with it.
 _LIMITS = (0.25, 0.75, 1.25, 2.0)
 _SHADES = (("·", "#6a5a9c"), ("░", "#3b6c9b"), ("▒", "#21918c"), ("▓", "#5ec962"), ("█", "#fde725"))

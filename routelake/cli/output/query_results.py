@@ -37,11 +37,11 @@ def check_output(output_format: Format) -> None:
         raise InputError("Parquet is binary: redirect it to a file, as in > result.parquet")
 
 
-def open_lake(lake: str) -> "DuckDBPyConnection":
+def open_lake(lake: str, attempt: int | None = None, abandoned: bool = False) -> "DuckDBPyConnection":
     runs = read_runs(Lake(lake), snapshot_of)
     if not runs.found and not runs.unreadable:
         note(f"There are no runs in {lake}.")
-    return connect_runs(runs, warn)
+    return connect_runs(runs, warn, attempt, abandoned)
 
 
 def warn(message: str) -> None:

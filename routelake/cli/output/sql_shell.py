@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from routelake.cli.output.query_results import Format, answer, open_lake
@@ -23,10 +24,10 @@ _QUOTED = re.compile(r"""'[^']*'?|"[^"]*"?|\$\$.*?(?:\$\$|\Z)|/\*.*?(?:\*/|\Z)|-
 
 
 class Shell:
-    def __init__(self, lake: str, output_format: Format) -> None:
-        self._lake = lake
+    def __init__(self, lake: str, output_format: Format, attempt: int | None = None, abandoned: bool = False) -> None:
         self._format = output_format
-        self._connection = open_lake(lake)
+        self._open = partial(open_lake, lake, attempt, abandoned)
+        self._connection = self._open()
 
     def run(self) -> None:
         note("End a query with ; or type .help")
@@ -59,7 +60,7 @@ class Shell:
             case [".format", "table" | "csv" | "json" as name]:
                 self._format = Format(name)
             case [".refresh"]:
-                stale, self._connection = self._connection, open_lake(self._lake)
+                stale, self._connection = self._connection, self._open()
                 stale.close()
             case _:
                 raise InputError(f"{text} is not a command: see .help")

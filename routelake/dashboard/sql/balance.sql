@@ -1,13 +1,7 @@
-WITH load AS (
-    SELECT {period} AS period, layer, expert, sum(tokens) AS tokens
-    FROM filtered_load($run{filters})
-    GROUP BY ALL
-),
-layers AS (SELECT period, layer, load_max_vio(tokens) AS max_vio FROM load GROUP BY ALL)
 SELECT
-    period, avg(max_vio) AS mean_max_vio, max(max_vio) AS worst_max_vio,
+    {period} AS period, avg(max_vio) AS mean_max_vio, max(max_vio) AS worst_max_vio,
     first(layer ORDER BY max_vio DESC, layer) AS worst_layer
-FROM layers
+FROM (SELECT *, began_at AS captured_at FROM internal.balance_per($run, $by{filters}))
 WHERE period IS NOT NULL
 GROUP BY period
 ORDER BY period

@@ -1,6 +1,6 @@
 -- In the newest step that has arrived, or in the last ten minutes of a run that has no steps.
 WITH sizes AS (
-    SELECT run, false AS by_hour, step AS period, NULL AS layer, sum(tokens) AS picks, max(captured_at) AS captured_at
+    SELECT run, false AS by_hour, step AS period, sum(tokens) AS picks, max(captured_at) AS captured_at
     FROM expert_load
     GROUP BY run, step
 ),

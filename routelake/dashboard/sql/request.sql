@@ -1,5 +1,3 @@
--- The last token is never missing, and has routing only after a teacher-forced pass.
-WITH routed AS (SELECT max(stop) AS stop FROM internal.spans WHERE run = $run AND request_id = $request AND routed)
-SELECT requests.*, greatest(tokens - 1, stop) - routed_tokens AS missing_tokens
-FROM requests, routed
+SELECT requests.*, missing_tokens
+FROM requests JOIN (SELECT run, request_id, missing_tokens FROM internal.requests) USING (run, request_id)
 WHERE run = $run AND request_id = $request

@@ -1,9 +1,7 @@
--- The last token is never missing, and has routing only after a teacher-forced pass.
-WITH routed AS (SELECT request_id, max(stop) AS stop FROM internal.spans WHERE run = $run AND routed GROUP BY ALL)
 SELECT
-    request_id, step, tokens, routed_tokens, greatest(tokens - 1, stop) - routed_tokens AS missing_tokens, segments,
+    request_id, step, tokens, routed_tokens, missing_tokens, segments,
     annotations['reward'] AS reward, labels, finish_reason, count(*) OVER () AS matches
-FROM requests LEFT JOIN routed USING (request_id)
+FROM internal.requests
 WHERE run = $run
     AND contains(request_id, $search)
     AND step >= $first_step

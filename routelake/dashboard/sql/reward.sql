@@ -1,8 +1,5 @@
-SELECT {period} AS period, avg(annotations['reward']) AS mean_reward, count(*) AS requests
-FROM requests
-WHERE run = $run AND isfinite(annotations['reward']) AND period IS NOT NULL
-    AND step >= $first_step
-    AND step <= $last_step
-    AND labels[$label] = $value
+SELECT {period} AS period, sum(reward) / sum(rewards) AS mean_reward, sum(rewards) AS requests
+FROM (SELECT *, minute AS captured_at FROM internal.tallied($run{filters}))
+WHERE rewards > 0 AND period IS NOT NULL
 GROUP BY period
 ORDER BY period

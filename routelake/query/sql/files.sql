@@ -23,7 +23,7 @@ $layers;
 CREATE MACRO internal.${folder}_words(chosen) AS TABLE
 SELECT
     spans.run, request_id, step, words.*, CASE WHEN response THEN 'response' ELSE 'prompt' END AS phase,
-    position < cached_tokens AS cached, labels, source, captured_at
+    position < cached_tokens AS cached, labels, source, captured_at, attempt, parent, episode
 FROM query_table(chosen) AS spans
 JOIN internal.${folder}_layers AS words USING (file_id, segment_row)
 WHERE spans.wins AND spans.routed AND position >= spans.start AND position < spans.stop;
@@ -31,11 +31,11 @@ WHERE spans.wins AND spans.routed AND position >= spans.start AND position < spa
 CREATE VIEW internal.${folder}_routing WITH (DEFER_BINDING) AS
 SELECT
     run, request_id, step, position, token_id, phase, policy_version, layer, slot::INTEGER AS slot,
-    (($word >> (slot % $lanes * $bits)) & $mask)::INTEGER AS expert, cached
+    (($word >> (slot % $lanes * $bits)) & $mask)::INTEGER AS expert, cached, attempt, parent, episode
 FROM internal.${folder}_words('internal.spans'), range($top_k) AS slots(slot);
 
 CREATE MACRO internal.${folder}_lists(chosen) AS TABLE
 SELECT
     run, request_id, step, position, token_id, phase, policy_version, layer, [$experts] AS experts,
-    cached, labels, source, captured_at
+    cached, labels, source, captured_at, attempt, parent, episode
 FROM internal.${folder}_words(chosen);

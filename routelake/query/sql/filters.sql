@@ -26,15 +26,23 @@ WHERE t.run = run
     AND (since IS NULL OR t.captured_at >= since::TIMESTAMPTZ)
     AND (until IS NULL OR t.captured_at < until::TIMESTAMPTZ);
 
+-- The same filters for the functions of query/load_functions.py.
+CREATE MACRO internal.cell_filters($load_filters) AS
+to_json({
+    'first_step': first_step::DOUBLE, 'last_step': last_step::DOUBLE, 'phase': phase::VARCHAR,
+    'labels': labels::MAP(VARCHAR, VARCHAR), 'cached': cached::BOOLEAN, 'source': source::VARCHAR,
+    'policy_version': policy_version::BIGINT, 'since': epoch_us(since::TIMESTAMPTZ), 'until': epoch_us(until::TIMESTAMPTZ)
+})::VARCHAR;
+
 -- `expert_load` from the token files, with every label.
 CREATE VIEW internal.scanned_load WITH (DEFER_BINDING) AS
 WITH counts AS (
-    SELECT run, step, policy_version, phase, cached, labels, source, captured_at, layer, expert, count(*) AS tokens
+    SELECT run, step, policy_version, phase, cached, labels, source, captured_at, layer, attempt, expert, count(*) AS tokens
     FROM (SELECT *, unnest(experts) AS expert FROM token_routing)
     GROUP BY ALL
 ),
 cells AS (SELECT * EXCLUDE (expert, tokens), map(list(expert), list(tokens)) AS tokens FROM counts GROUP BY ALL)
-SELECT cells.* EXCLUDE (tokens), expert, coalesce(tokens[expert], 0) AS tokens
+SELECT cells.* EXCLUDE (tokens, attempt), expert, coalesce(tokens[expert], 0) AS tokens, attempt
 FROM cells
 JOIN (SELECT run, unnest(range(num_experts))::INTEGER AS expert FROM internal.runs) USING (run);
 
@@ -45,6 +53,18 @@ FROM internal.filtered(
     ),
     run, $same_load_filters
 );
+
+-- Rows to sum, of tokens and, where `phase` is NULL, of requests. A phase leaves all requests in.
+CREATE MACRO internal.tallied(run, first_step := NULL, last_step := NULL, phase := NULL, labels := NULL) AS TABLE
+SELECT step, t.phase, minute, requests, tokens, routed, missing, rewards, reward
+FROM query_table(internal.checked(
+    {'run': run, 'phase': phase, 'labels': internal.label_names(labels)}, 'internal.tallies', 'internal.request_tallies'
+)) AS t
+WHERE t.run = run
+    AND (first_step IS NULL OR t.step >= first_step)
+    AND (last_step IS NULL OR t.step <= last_step)
+    AND coalesce(t.phase = phase, true)
+    AND (labels IS NULL OR list_has_all(map_entries(t.labels), map_entries(labels::MAP(VARCHAR, VARCHAR))));
 
 CREATE MACRO internal.filtered_routing(run, $scan_filters) AS TABLE
 FROM internal.filtered(

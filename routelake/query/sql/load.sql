@@ -12,7 +12,8 @@ CREATE VIEW expert_load WITH (DEFER_BINDING) AS
 SELECT
     run, step, policy_version, phase, cached, labels, source, captured_at, layer,
     unnest(range(len(cells.tokens)))::INTEGER AS expert,
-    unnest(cells.tokens) AS tokens
+    unnest(cells.tokens) AS tokens,
+    attempt
 FROM internal.cells;
 
 -- Aggregates over one layer's experts, with a row for each, idle ones included. Entropy and divergence are in nats.
@@ -26,32 +27,59 @@ CREATE MACRO internal.count_above(loads, bound) AS len(list_filter(loads, lambda
 CREATE MACRO internal.kl_to_middle(p, q) AS CASE WHEN p > 0 THEN p * ln(2 * p / (p + q)) ELSE 0 END;
 CREATE MACRO internal.js(p, q) AS greatest(sum(internal.kl_to_middle(p, q) + internal.kl_to_middle(q, p)) / 2, 0);
 
--- A hot expert has more than twice its layer's mean load.
-CREATE MACRO internal.balance_of(name) AS TABLE
-SELECT
-    * EXCLUDE (expert, tokens),
-    load_max_vio(t.tokens) AS max_vio,
-    load_cv(t.tokens) AS cv,
-    load_entropy(t.tokens) AS entropy,
-    count(*) FILTER (t.tokens = 0) AS dead_experts,
-    internal.count_above(list(t.tokens), 2 * avg(t.tokens)) AS hot_experts
-FROM query_table(name) AS t
-GROUP BY ALL;
+-- The sums that are asked for most come from query/load_sums.py, which is quicker than `expert_load` and remembers
+-- what it has summed. It knows only the rollup labels. A hot expert has more than twice its layer's mean load.
+CREATE VIEW internal.loaded WITH (DEFER_BINDING) AS SELECT DISTINCT run FROM internal.rollups;
 
-CREATE VIEW internal.step_load WITH (DEFER_BINDING) AS
-SELECT run, step, layer, expert, sum(tokens)::DOUBLE AS tokens FROM expert_load GROUP BY ALL;
+CREATE VIEW internal.load_labels WITH (DEFER_BINDING) AS
+SELECT run, unnest(routelake_labels(run), recursive := true) FROM internal.loaded;
 
-CREATE VIEW layer_balance WITH (DEFER_BINDING) AS FROM internal.balance_of('internal.step_load');
+CREATE VIEW layer_balance WITH (DEFER_BINDING) AS
+SELECT run, step, b.layer, b.max_vio, b.cv, b.entropy, b.dead_experts, b.hot_experts, b.attempt
+FROM (
+    SELECT run, step, unnest(routelake_step_balance(run, step)) AS b FROM (SELECT DISTINCT run, step FROM internal.rollups)
+);
+
+-- `per` is 'step', 'minute' or 'hour'. A row has a `step` or a `began_at`.
+CREATE MACRO internal.balance_per(run, per, $load_filters) AS TABLE
+WITH summed AS NOT MATERIALIZED (
+    SELECT unnest(routelake_balance(t.run, internal.cell_filters($same_load_filters), per), recursive := true)
+    FROM internal.loaded AS t
+    WHERE t.run = run
+),
+load AS NOT MATERIALIZED (
+    SELECT
+        if(per = 'step', step, NULL) AS step,
+        if(per = 'step', NULL, date_trunc(if(per = 'hour', 'hour', 'minute'), captured_at)) AS began_at,
+        layer, expert, sum(tokens)::DOUBLE AS tokens, max(attempt) AS attempt
+    FROM filtered_load(run, $same_load_filters)
+    GROUP BY ALL
+),
+scanned AS NOT MATERIALIZED (
+    SELECT
+        step, began_at, layer, max(attempt) AS attempt, sum(tokens) AS picks,
+        load_max_vio(tokens) AS max_vio, load_cv(tokens) AS cv, load_entropy(tokens) AS entropy,
+        count(*) FILTER (tokens = 0) AS dead_experts, internal.count_above(list(tokens), 2 * avg(tokens)) AS hot_experts
+    FROM load
+    GROUP BY ALL
+)
+FROM query_table(internal.checked({'run': run, 'phase': phase, 'labels': internal.label_names(labels)}, 'summed', 'scanned'));
 
 CREATE MACRO balance(run, $load_filters) AS TABLE
-WITH load AS (
-    SELECT step, layer, expert, sum(tokens)::DOUBLE AS tokens FROM filtered_load(run, $same_load_filters) GROUP BY ALL
-)
-FROM internal.balance_of(internal.checked({'run': run}, 'load'));
+SELECT step, layer, max_vio, cv, entropy, dead_experts, hot_experts, attempt
+FROM internal.balance_per(run, 'step', $same_load_filters);
 
 CREATE MACRO expert_totals(run, $load_filters) AS TABLE
+WITH summed AS NOT MATERIALIZED (
+    SELECT unnest(routelake_totals(t.run, internal.cell_filters($same_load_filters)), recursive := true)
+    FROM internal.loaded AS t
+    WHERE t.run = run
+),
+scanned AS NOT MATERIALIZED (
+    SELECT layer, expert, sum(tokens)::BIGINT AS tokens FROM filtered_load(run, $same_load_filters) GROUP BY ALL
+)
 SELECT layer, expert, tokens, tokens / avg(tokens) OVER (PARTITION BY layer) AS ratio
-FROM (SELECT layer, expert, sum(tokens)::BIGINT AS tokens FROM filtered_load(run, $same_load_filters) GROUP BY ALL);
+FROM query_table(internal.checked({'run': run, 'phase': phase, 'labels': internal.label_names(labels)}, 'summed', 'scanned'));
 
 -- Which rank holds each expert, and what part of its load. Without a map, ranks hold runs of experts, and where those
 -- do not divide evenly the first ranks hold one more.
@@ -95,15 +123,19 @@ GROUP BY ALL;
 CREATE VIEW layer_drift WITH (DEFER_BINDING) AS
 WITH shares AS (
     SELECT *, tokens / sum(tokens) OVER (PARTITION BY run, step, layer) AS share
-    FROM internal.step_load
-    WHERE step IS NOT NULL
+    FROM (
+        SELECT run, step, layer, expert, sum(tokens)::DOUBLE AS tokens, max(attempt) AS attempt
+        FROM expert_load
+        WHERE step IS NOT NULL
+        GROUP BY ALL
+    )
 ),
 pairs AS (
-    SELECT run, step, layer, share, lag(step) OVER history AS previous_step, lag(share) OVER history AS previous_share
+    SELECT *, lag(step) OVER history AS previous_step, lag(share) OVER history AS previous_share
     FROM shares
     WINDOW history AS (PARTITION BY run, layer, expert ORDER BY step)
 )
-SELECT run, step, previous_step, layer, internal.js(share, previous_share) AS js_divergence
+SELECT run, step, previous_step, layer, internal.js(share, previous_share) AS js_divergence, attempt
 FROM pairs
 WHERE previous_step IS NOT NULL
 GROUP BY ALL;

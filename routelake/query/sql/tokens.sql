@@ -6,7 +6,7 @@
 
 CREATE MACRO internal.held_tokens(chosen, wanted) AS TABLE
 SELECT
-    spans.* EXCLUDE (start, stop), position, token_id, logprob, policy_version,
+    spans.* EXCLUDE (start, stop), position, token_id, if(hides_logprobs, NULL, logprob) AS logprob, policy_version,
     CASE WHEN response THEN 'response' ELSE 'prompt' END AS phase
 FROM (SELECT * REPLACE (CASE WHEN wanted THEN segment_row ELSE -1 END AS segment_row) FROM query_table(chosen)) AS spans
 JOIN ($all_tokens) USING (file_id, segment_row)
@@ -14,19 +14,21 @@ WHERE position >= spans.start AND position < spans.stop;
 
 CREATE VIEW tokens WITH (DEFER_BINDING) AS
 -- Positions that one segment holds.
-SELECT run, request_id, step, position, token_id, phase, policy_version, logprob, routed AS valid
+SELECT run, request_id, step, position, token_id, phase, policy_version, logprob, routed AS valid, attempt, parent, episode
 FROM internal.held_tokens('internal.spans', NOT shared)
 UNION ALL
 -- Positions that several hold: the id and the logprob come from the first segment that has one.
 SELECT
     run, request_id, step, position, arg_min(token_id, precedence), any_value(phase),
-    any_value(policy_version) FILTER (wins), arg_min(logprob, precedence), bool_or(routed)
+    any_value(policy_version) FILTER (wins), arg_min(logprob, precedence), bool_or(routed),
+    any_value(attempt), any_value(parent), any_value(episode)
 FROM internal.held_tokens('internal.spans', shared)
 WHERE routelake_any_span('shared')
 GROUP BY run, request_id, step, position
 UNION ALL
 -- Positions that none holds.
-SELECT run, request_id, NULL, unnest(range(start, stop))::INTEGER, NULL, 'prompt', NULL, NULL, false
+SELECT run, request_id, NULL, unnest(range(start, stop))::INTEGER, NULL, 'prompt', NULL, NULL, false,
+    attempt, parent, episode
 FROM internal.gaps;
 
 -- Where the winning segment came without token ids, another may lend them.

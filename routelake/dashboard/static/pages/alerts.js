@@ -2,22 +2,34 @@
 import { Card } from "../card.js";
 import { badge, el, link, plain, refill, table, whole } from "../ui.js";
 
-const KINDS = { collapsing_layer: "Collapsing layer", dead_expert: "Dead expert", missing_routing: "Missing routing" };
+// The most urgent first.
+const KINDS = {
+  steps_went_back: "Steps went back",
+  collapsing_layer: "Collapsing layer",
+  rising_mismatch: "Rising mismatch",
+  stuck_rows: "Stuck rows",
+  conflict: "Conflict",
+  silent_writer: "Silent writer",
+  upkeep_overdue: "Upkeep overdue",
+  missing_routing: "Missing routing",
+  dead_expert: "Dead expert",
+};
 const MAX_ROWS = 500;
 
 export const alertsCard = (classes) =>
   new Card({ chart: "alerts", title: "Alerts", classes, empty: "No layer is collapsing, no expert has died, and no routing is missing." });
 
-function target({ run, kind, step, layer, expert }) {
+function target({ run, kind, step, layer, expert, request_id }) {
+  if (request_id !== null) return { page: "request", run, request: request_id };
   if (kind === "missing_routing") return { page: "requests", run, ...(step === null ? { min_missing: 1 } : { gap_step: step }) };
   return kind === "dead_expert" ? { page: "run", run, layer, expert } : { page: "run", run, first_step: step };
 }
 
-// One entry for each layer, and one for a run's missing routing. Collapses come first, then the largest entries.
+// One entry for each layer, and one for each other kind. The most urgent come first, then the largest entries.
 export function groupAlerts(rows) {
-  const urgency = ({ kind }) => ["collapsing_layer", "missing_routing", "dead_expert"].indexOf(kind);
+  const urgency = ({ kind }) => Object.keys(KINDS).indexOf(kind);
   const worse = (a, b) => (a.kind === "collapsing_layer" ? a.value - b.value : b.value - a.value);
-  const groups = Map.groupBy(rows.toSorted((a, b) => urgency(a) - urgency(b) || worse(a, b)), ({ run, layer }) => JSON.stringify([run, layer]));
+  const groups = Map.groupBy(rows.toSorted((a, b) => urgency(a) - urgency(b) || worse(a, b)), ({ run, kind, layer }) => JSON.stringify([run, ["collapsing_layer", "dead_expert"].includes(kind) ? layer : kind]));
   return [...groups].sort(([, a], [, b]) => urgency(a[0]) - urgency(b[0]) || b.length - a.length);
 }
 
@@ -29,7 +41,7 @@ function describe(key, [first, ...others], opened) {
     const shown = others.slice(0, MAX_ROWS).map((row) => el("div", {}, row.step === null ? "" : `step ${row.step}: `, line(row)));
     list.replaceChildren(...shown, others.length > MAX_ROWS ? "The CSV has the rest." : "");
   };
-  const what = first.layer === null ? "more step" : first.kind === "dead_expert" ? "more dead expert" : "dead expert";
+  const what = { missing_routing: "more step", dead_expert: "more dead expert", collapsing_layer: "dead expert" }[first.kind] ?? "more alert";
   const summary = el("summary", {}, `and ${whole(others.length)} ${what}${others.length > 1 ? "s" : ""}`);
   if (opened.has(key)) fill();
   return [line(first), el("details", { "data-key": key, open: opened.has(key) && "", ontoggle: fill }, summary, list)];

@@ -1,0 +1,236 @@
+"""A run's rollups, summed with numpy. Each file and each step is worked out once, for all snapshots that have it.
+
+Shapes: P periods, L MoE layers, E experts.
+"""
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from cachetools import LRUCache
+from numpy.typing import NDArray
+
+from routelake.lake.format import parquet
+from routelake.lake.internal import Snapshot, column
+from routelake.lake.store.files import FolderStore
+from routelake.lake.threads import MAX_THREADS, one_core, parallel_map
+
+Counts = NDArray[np.integer[Any]]
+Period = tuple[int, int]  # a step and the first minute of a stretch of time, each NONE where it does not apply
+
+NONE = -1
+MINUTES = {"minute": 1, "hour": 60}
+MEASURES = ("attempt", "picks", "max_vio", "cv", "entropy", "dead_experts", "hot_experts")
+
+_CACHED_BYTES = 512 << 20
+_CACHED_FILTERS = 16
+_VALUES_AT_ONCE = 1 << 16
+
+
+@dataclass(frozen=True)
+class CellFilter:
+    """The macros' filters, less the steps. Times are in microseconds since 1970."""
+
+    phase: str | None = None
+    labels: tuple[tuple[str, str | None], ...] = ()
+    cached: bool | None = None
+    source: str | None = None
+    policy_version: float | None = None
+    since: int | None = None
+    until: int | None = None
+    minutes: int | None = None  # cut all load into such stretches. Else only load without a step is cut, into hours.
+
+
+class RollupFile(NamedTuple):
+    identity: Hashable  # equal where the counts are
+    read: Callable[[], bytes]
+
+
+class _Share(NamedTuple):
+    """What one file has of one period."""
+
+    identity: Hashable
+    attempt: int
+    counts: Counts  # [L, E]
+
+
+class _FileSums(NamedTuple):
+    shares: dict[Period, _Share]
+    nbytes: int
+
+
+class Remembered:
+    """What the snapshots of one run share."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.files = LRUCache[Hashable, _FileSums](_CACHED_BYTES, lambda sums: min(sums.nbytes + 1000, _CACHED_BYTES))
+        self.measures = LRUCache[Hashable, dict[Period, tuple[list[Hashable], NDArray[np.float64]]]](_CACHED_FILTERS)
+        self.labels: dict[Hashable, set[tuple[str, str]]] = {}
+
+
+class LoadSums:
+    """`files_by_step` has NONE for the load without a step."""
+
+    def __init__(
+        self, snapshot: Snapshot, files_by_step: Mapping[int, list[RollupFile]], remembered: Remembered
+    ) -> None:
+        self._shape = snapshot.manifest.shape
+        self._threads = os.cpu_count() or 1 if isinstance(snapshot.store, FolderStore) else MAX_THREADS
+        self._files_by_step = files_by_step
+        self._remembered = remembered
+
+    @property
+    def steps(self) -> Collection[int]:
+        return self._files_by_step.keys()
+
+    def with_load(self, steps: Collection[int]) -> set[int]:
+        return {step for step, _ in self._shares(CellFilter(), steps)}
+
+    def totals(self, wanted: CellFilter, steps: Collection[int]) -> Counts | None:
+        """[L, E], unless nothing passes the filter."""
+        shares = [share for each in self._shares(wanted, steps).values() for share in each]
+        return _sum(shares) if shares else None
+
+    def measures(
+        self, wanted: CellFilter, steps: Collection[int], per: str
+    ) -> tuple[list[Period], NDArray[np.float64]]:
+        """The periods that have load, and their MEASURES [P, L, M].
+
+        `per` is "step", "minute", "hour", or "period": the step, and the hour where there is none.
+        """
+        periods = defaultdict(list)
+        for (step, minute), shares in self._shares(replace(wanted, minutes=MINUTES.get(per)), steps).items():
+            periods[NONE if per in MINUTES else step, NONE if per == "step" else minute] += shares
+        with self._remembered.lock:
+            known = self._remembered.measures.setdefault((wanted, MINUTES.get(per)), {})
+            sources = {period: [share.identity for share in shares] for period, shares in periods.items()}
+            new = [period for period in periods if period not in known or known[period][0] != sources[period]]
+            at_once = max(_VALUES_AT_ONCE // (self._shape.num_moe_layers * self._shape.num_experts), 1)
+            for first in range(0, len(new), at_once):
+                some = new[first : first + at_once]
+                for period, measures in zip(some, _measure([periods[period] for period in some]), strict=True):
+                    known[period] = sources[period], measures
+            found = np.array([known[period][1] for period in periods])
+        return list(periods), found.reshape(len(periods), self._shape.num_moe_layers, len(MEASURES))
+
+    def idle(self) -> list[tuple[Period, int, int, int]]:
+        """The experts that had tokens, but none in the newest period: last period, layer, number and tokens."""
+        shares, found = self._shares(CellFilter(), self.steps), []
+        for has_step in (True, False):
+            periods = sorted((period for period in shares if (period[0] != NONE) == has_step), reverse=True)
+            if not periods:
+                continue
+            unseen = _sum(shares[periods[0]]) == 0
+            total = _sum([share for period in periods for share in shares[period]]) if unseen.any() else unseen
+            unseen &= total > 0
+            for period in periods[1:]:
+                if not unseen.any():
+                    break
+                for layer, expert in np.argwhere(unseen & (_sum(shares[period]) > 0)).tolist():
+                    found.append((period, self._shape.moe_layers[layer], expert, int(total[layer, expert])))
+                    unseen[layer, expert] = False
+        return found
+
+    def labels(self) -> set[tuple[str, str]]:
+        """The names and values of the rollup labels that have load."""
+        known, files = self._remembered.labels, self._files(self.steps)
+        found = parallel_map(_labels, new := [file for file in files if file.identity not in known], self._threads)
+        known = known | {file.identity: labels for file, labels in zip(new, found, strict=True)}
+        self._remembered.labels = known = {file.identity: known[file.identity] for file in files}
+        return set().union(*known.values())
+
+    def _files(self, steps: Iterable[int]) -> list[RollupFile]:
+        return list({file.identity: file for step in steps for file in self._files_by_step.get(step, ())}.values())
+
+    def _shares(self, wanted: CellFilter, steps: Collection[int]) -> dict[Period, list[_Share]]:
+        files, remembered = self._files(steps), self._remembered
+        with remembered.lock:  # throughout, since a page's charts ask for the same files at once
+            sums = {file.identity: remembered.files.get((file.identity, wanted)) for file in files}
+            new = [file for file in files if sums[file.identity] is None]
+            for file, each in zip(new, parallel_map(partial(self._sum_file, wanted), new, self._threads), strict=True):
+                sums[file.identity] = remembered.files[file.identity, wanted] = each
+        shares, steps = defaultdict(list), set(steps)
+        for each in filter(None, sums.values()):
+            for period, share in each.shares.items():
+                if period[0] in steps:
+                    shares[period].append(share)
+        return shares
+
+    def _sum_file(self, wanted: CellFilter, file: RollupFile) -> _FileSums:
+        data, num_layers = file.read(), self._shape.num_moe_layers
+        equal = {name: getattr(wanted, name) for name in ("phase", "cached", "source", "policy_version")}
+        equal = {name: value for name, value in equal.items() if value is not None}
+        names = ["step", "attempt", "captured_at", *equal, *["labels"] * bool(wanted.labels)]
+        with one_core():
+            table = parquet.open_file(data).read([*names, "tokens"], use_threads=False)
+            counts = table["tokens"].combine_chunks().flatten().to_numpy()
+            counts = counts.reshape(-1, num_layers, self._shape.num_experts)
+            cells = table.select(names).take(np.arange(0, len(table), num_layers))
+            steps, attempts = column(cells, "step", NONE), column(cells, "attempt", 0).tolist()
+            times = cells["captured_at"].to_numpy().astype("datetime64[us]").view(np.int64)
+            width = wanted.minutes or MINUTES["hour"]
+            minutes = np.where((steps == NONE) | bool(wanted.minutes), times // 60_000_000 // width * width, NONE)
+            periods = list(zip(steps.tolist(), minutes.tolist(), strict=True))
+            by_period = defaultdict(list)
+            for cell in np.flatnonzero(_passing(cells, times, equal, wanted)).tolist():
+                by_period[periods[cell]].append(cell)
+            sums = np.array([counts[each].sum(axis=0) for each in by_period.values()], np.int64)
+            sums = sums.astype(np.uint32) if sums.max(initial=0) < 2**32 else sums
+        shares = {
+            period: _Share(file.identity, max(attempts[cell] for cell in each), load)
+            for (period, each), load in zip(by_period.items(), sums, strict=True)
+        }
+        return _FileSums(shares, sums.nbytes)
+
+
+def _passing(cells: pa.Table, times: NDArray[np.int64], equal: dict[str, Any], wanted: CellFilter) -> NDArray[np.bool_]:
+    passes = np.ones(len(cells), bool)
+    for name, value in equal.items():
+        passes &= parquet.filled(pc.equal(cells[name], value), False)
+    for name, value in wanted.labels:
+        found = pc.map_lookup(cells["labels"], pa.scalar(name), "first")
+        passes &= parquet.filled(pc.equal(found, pa.scalar(value, pa.string())), False)
+    if wanted.since is not None:
+        passes &= times >= wanted.since
+    if wanted.until is not None:
+        passes &= times < wanted.until
+    return passes
+
+
+def _labels(file: RollupFile) -> set[tuple[str, str]]:
+    table = parquet.open_file(file.read()).read(["labels", "layer"], use_threads=False)
+    cells = table.filter(pc.equal(table["layer"], pc.min(table["layer"])))
+    return {pair for labels in cells["labels"].to_pylist() for pair in labels}
+
+
+def _sum(shares: list[_Share]) -> Counts:
+    total = shares[0].counts.astype(np.int64)
+    for share in shares[1:]:
+        total += share.counts
+    return total
+
+
+def _measure(periods: list[list[_Share]]) -> NDArray[np.float64]:
+    """[P, L, M], as the aggregates of sql/load.sql define them."""
+    load = np.array([shares[0].counts if len(shares) == 1 else _sum(shares) for shares in periods], np.float64)
+    picks = load.sum(axis=2)
+    mean = picks / load.shape[2]
+    deviations = load - mean[..., None]
+    measures = {
+        "attempt": np.array([max(share.attempt for share in shares) for shares in periods])[:, None],
+        "picks": picks,
+        "max_vio": load.max(axis=2) / mean - 1,
+        "cv": np.sqrt(np.einsum("ple,ple->pl", deviations, deviations) / load.shape[2]) / mean,
+        "entropy": np.maximum(np.log(picks) - np.einsum("ple,ple->pl", load, np.log(np.maximum(load, 1))) / picks, 0),
+        "dead_experts": np.count_nonzero(load == 0, axis=2),
+        "hot_experts": np.count_nonzero(deviations > mean[..., None], axis=2),
+    }
+    return np.stack(np.broadcast_arrays(*(measures[name] for name in MEASURES)), axis=2)
