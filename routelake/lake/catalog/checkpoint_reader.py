@@ -1,7 +1,7 @@
 """Reading a checkpoint's entries: all of them, or only the files that hold some requests."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache, partial
@@ -34,7 +34,9 @@ class Checkpoint:
         self.head = head
         self._store = store
         self._in_a_hurry = True
-        self.read_file: Any = known.read_file if known else lru_cache(_CACHED_FILES)(partial(_read_file, store))
+        self.read_file: Callable[[str], pa.Table] = (
+            known.read_file if known else lru_cache(_CACHED_FILES)(partial(_read_file, store))
+        )
         indexes = known._indexes if known else {}
         self._indexes: dict[str, id_index.Hashes] = {
             part.index: indexes[part.index] for part in head.parts if part.index and part.index in indexes
@@ -91,11 +93,12 @@ class Checkpoint:
         `newer` are sorted rows that count as one more part. Rows are as stored: some say that a request is gone.
         """
         ahead = max(MAX_THREADS // 2 // max(len(parts), 1), 1)
+        read_file = self._reader(sum(len(part.files) for part in parts))
 
         def read(part: Part) -> Iterator[pa.Table]:
             keys = [file.key for file in part.files if file.last_id > after]
             for first in range(0, len(keys), ahead):
-                for table in parallel_map(self.read_file, keys[first : first + ahead]):
+                for table in parallel_map(read_file, keys[first : first + ahead]):
                     yield table.filter(pc.greater(table["request_id"], after)) if after else table
 
         return merged([*map(read, parts), iter([] if newer is None else [newer])])
@@ -109,7 +112,7 @@ class Checkpoint:
         other._indexes, other._in_a_hurry = self._indexes, False
         return other
 
-    def _files_with(self, part: Part, wanted: list[str], hashes: Any) -> list[EntriesFile]:
+    def _files_with(self, part: Part, wanted: list[str], hashes: Callable[[], id_index.Hashes]) -> list[EntriesFile]:
         def within(ids: list[str]) -> list[EntriesFile]:
             return [file for file in part.files if bisect_left(ids, file.first_id) < bisect_right(ids, file.last_id)]
 
@@ -124,11 +127,16 @@ class Checkpoint:
             return files
         return within([wanted[at] for at in np.flatnonzero(id_index.contains(self._indexes[part.index], hashes()))])
 
+    def _reader(self, num_files: int) -> Callable[[str], pa.Table]:
+        """Files that pass by once, and are many, would fill the cache for nothing."""
+        return self.read_file if num_files <= _CACHED_FILES // 8 else partial(_read_file, self._store)
+
     def _read_parts(self, parts: list[list[str]], wanted: pa.Array | None = None) -> list[list[pa.Table]]:
         """All files side by side, so that it takes one round trip."""
+        read_file = self.read_file if self._in_a_hurry else self._reader(sum(map(len, parts)))
 
         def read(key: str) -> pa.Table:
-            return _read_file(self._store, key) if wanted is None else _select(self.read_file(key), wanted)
+            return _read_file(self._store, key) if wanted is None else _select(read_file(key), wanted)
 
         tables = iter(parallel_map(read, [key for keys in parts for key in keys]))
         return [[next(tables) for _ in keys] for keys in parts]

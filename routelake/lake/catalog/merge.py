@@ -77,7 +77,8 @@ def merge(segments: pa.Table) -> Merged:
     rows_stop = start + column(segments, "num_rows")
     response_start = np.clip(base + column(segments, "prompt_tokens", null=2**31 - 1), start, stop)
     holes, responses = ranges(segments, "missing", base), ranges(segments, "responses", base)
-    cuts = np.unique(np.concatenate([base, start, stop, rows_stop, response_start, *holes[1:], *responses[1:]]))
+    cuts = np.sort(np.concatenate([base, start, stop, rows_stop, response_start, *holes[1:], *responses[1:]]))
+    cuts = cuts[np.diff(cuts, prepend=-1) != 0]  # numpy 2.4's `unique` hashes, and takes 100 times as long on these
 
     # A span pairs a segment with one of the intervals between cuts that it holds.
     low, high = np.searchsorted(cuts, start), np.searchsorted(cuts, stop)

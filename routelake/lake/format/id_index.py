@@ -25,7 +25,9 @@ def contains(index: Hashes, hashes: Hashes) -> NDArray[np.bool_]:
 
 
 def encode(hashes: list[Hashes]) -> bytes:
+    """It empties the list, since a large part's index is most of a merge's memory."""
     index = np.concatenate(hashes)
+    hashes.clear()
     index.sort()
     return parquet.encode(_SCHEMA, [pa.table([index], schema=_SCHEMA)], use_dictionary=False, write_statistics=False)
 

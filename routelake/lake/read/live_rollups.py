@@ -117,7 +117,9 @@ class LiveRollups:
             self._changes.append(_change(bound, bound.spans.routed, bound.spans.sampled, 1, is_shown=False))
         checkpointed = state.checkpoint.head.rollups if state.checkpoint else []
         self._expired = {file.key for file in checkpointed if file.expired}
-        counted = live.segments.select(_STEPS.names).take(np.unique(spans.segment[counts & spans.routed]))
+        counted = live.segments.select(_STEPS.names).take(
+            np.flatnonzero(np.bincount(spans.segment[counts & spans.routed]))
+        )
         pairs = [(file.key, step) for file in checkpointed for step in file.steps]
         pairs += zip(*counted.to_pydict().values(), strict=True)
         self.steps: pa.Table = pa.Table.from_pylist(

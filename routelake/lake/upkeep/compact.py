@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import pyarrow as pa
+
 from routelake.errors import FormatError
 from routelake.lake.catalog.commit_log import Catalog
 from routelake.lake.catalog.unfinished import unfinished_heads
@@ -77,6 +79,7 @@ class Compactor:
                 )
             progress, goal = done.progress, replace(goal, rollups_to_check=0)
             del outcome, done, dropped
+            pa.default_memory_pool().release_unused()
 
     def _look(self) -> Snapshot:
         state = self._catalog.refresh()

@@ -9,7 +9,7 @@ from routelake.lake.threads import parallel_map
 # Runs a picklable function over picklable items, each perhaps more than once, and yields the results in order.
 TaskRunner = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
-_THREADS = min(max(os.cpu_count() or 1, 2), 8)  # each holds a whole token file in memory
+_THREADS = min(max(os.cpu_count() or 1, 2), 4)  # each holds a whole token file in memory
 _ITEMS_AT_ONCE = 256
 
 
