@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from routelake.errors import FormatError
 from routelake.lake.format import parquet
 from routelake.lake.format.footer import Footer
 from routelake.lake.format.token_file import TokenFile
 from routelake.lake.store import Store
-from routelake.lake.threads import make_forks_wait_for_arrow
+from routelake.lake.threads import make_forks_wait_for_arrow, parallel_map
 
 _MAX_GAP = 16 << 10  # unwanted bytes worth fetching to save a request
 _CACHED_FOOTERS = 256
+_RANGES_AT_ONCE = 4  # of one file: a few layers are a range in each row group
 
 
 class ParquetFiles:
@@ -40,24 +40,39 @@ class ParquetFiles:
     def row_group(self, file: TokenFile, number: int, schema: pa.Schema) -> pa.Table:
         with parquet.damage_named(self._store.locate(file.file)):
             footer = self.footer(file)
-            reader = self.open(file, footer, footer.byte_ranges(number, footer.column_runs(footer.columns)))
+            image = self.image(file, footer.byte_ranges(number, footer.column_runs(footer.columns)))
+            reader = parquet.open_file(image, footer.metadata)
             return parquet.conform(reader.read_row_group(number, schema.names, use_threads=False), schema)
 
-    def open(self, file: TokenFile, footer: Footer, spans: Iterable[tuple[int, int]]) -> pq.ParquetFile:
-        """An image of the file with only these ranges filled. The rest is never touched, and takes no memory."""
-        image = np.empty(file.file_size, np.uint8)
-        for start, stop in _coalesce(spans):
-            data = self._store.get(file.file, (start, stop))
-            if len(data) != stop - start:
-                raise ValueError("it is cut short")
-            image[start:stop] = np.frombuffer(data, np.uint8)
-        return parquet.open_file(image, footer.metadata)
+    def image(self, file: TokenFile, spans: Iterable[tuple[int, int]]) -> pa.Buffer:
+        """What a reader can take for the file. It must keep to these ranges, as it does if its footer names them."""
+        joined = _coalesce(spans)
+        parts = parallel_map(lambda span: pa.py_buffer(self._range(file, *span)), joined, _RANGES_AT_ONCE)
+        if len(joined) == 1 and parts[0].address > joined[0][0]:  # then nothing has to be copied
+            return pa.foreign_buffer(parts[0].address - joined[0][0], joined[0][1], parts[0])
+        image = np.empty(joined[-1][1], np.uint8)  # the rest is never touched, and takes no memory
+        for (start, stop), part in zip(joined, parts, strict=True):
+            image[start:stop] = np.frombuffer(part, np.uint8)
+        return pa.py_buffer(image)
+
+    def image_and_footer(self, file: TokenFile) -> tuple[pa.Buffer, Footer]:
+        """All of the file, with one call."""
+        data = self._range(file, 0, file.file_size)
+        return pa.py_buffer(data), _checked_footer(file, data[-file.footer_size :])
 
     def _read_footer(self, file: TokenFile) -> Footer:
-        data = self._store.get(file.file, (file.file_size - file.footer_size, file.file_size))
-        if zlib.crc32(data) != file.footer_crc:
-            raise ValueError("it is cut short" if len(data) < file.footer_size else "its footer fails its checksum")
-        return Footer(data)
+        return _checked_footer(file, self._range(file, file.file_size - file.footer_size, file.file_size))
+
+    def _range(self, file: TokenFile, start: int, stop: int) -> bytes:
+        if len(data := self._store.get(file.file, (start, stop))) != stop - start:
+            raise ValueError("it is cut short")
+        return data
+
+
+def _checked_footer(file: TokenFile, data: bytes) -> Footer:
+    if zlib.crc32(data) != file.footer_crc:
+        raise ValueError("its footer fails its checksum")
+    return Footer(data)
 
 
 def _coalesce(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -8,7 +8,7 @@ from routelake.lake.read.plan import Origin, Plan
 from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError
 
-_FIRST_POLL, _MAX_POLL = 0.01, 0.2  # seconds
+_FIRST_POLL, MAX_POLL = 0.01, 0.2  # seconds
 
 
 def locate(
@@ -38,14 +38,14 @@ def await_complete(
 ) -> Snapshot:
     """The first snapshot in which all are complete, or with `missing_ok` the last. It waits through an outage too."""
     deadline, pause = time.monotonic() + timeout, _FIRST_POLL
-    state = None
+    state, waiting = None, list(request_ids)
     while True:
         try:
             snapshot = look()
             if snapshot.state is not state:
-                _, found = snapshot.surviving_gc(lambda newest: newest.lookup(request_ids))
-                complete = dict(zip(found["request_id"].to_pylist(), found["complete"].to_pylist(), strict=True))
-                waiting = [request_id for request_id in request_ids if not complete.get(request_id)]
+                # A look costs what is still awaited. Only the last asks for all, in case one was deleted meanwhile.
+                late = _not_complete(snapshot, waiting)
+                waiting = late if late or len(waiting) == len(request_ids) else _not_complete(snapshot, request_ids)
                 state = snapshot.state
             if not waiting:
                 return snapshot
@@ -56,10 +56,16 @@ def await_complete(
             if time.monotonic() >= deadline:
                 if missing_ok:
                     return snapshot
-                snapshot.require(waiting, complete)
+                snapshot.require(waiting, plans_of(snapshot, waiting))
                 raise IncompleteError(
                     f"request {waiting[0]!r} of run {snapshot.manifest.name!r} is not complete after {timeout:g} s: "
                     "its final segment or an earlier one has not arrived; timeout=0 reads what is there"
                 )
         time.sleep(max(min(pause, deadline - time.monotonic()), 0))
-        pause = min(1.5 * pause, _MAX_POLL)
+        pause = min(1.5 * pause, MAX_POLL)
+
+
+def _not_complete(snapshot: Snapshot, request_ids: Sequence[str]) -> list[str]:
+    _, found = snapshot.surviving_gc(lambda newest: newest.lookup(request_ids))
+    complete = set(found["request_id"].filter(found["complete"]).to_pylist())
+    return [request_id for request_id in request_ids if request_id not in complete]

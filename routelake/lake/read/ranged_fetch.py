@@ -1,39 +1,30 @@
 """Fetching rows and columns of token files by byte range, with every checksum verified."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from routelake.errors import FormatError
 from routelake.lake.catalog.parquet_files import ParquetFiles
 from routelake.lake.format import parquet
 from routelake.lake.format.footer import Footer
-from routelake.lake.format.token_file import NULL_AS, TokenFile
+from routelake.lake.format.token_file import ROW_GROUP_TOKENS, TokenFile
+from routelake.lake.read.piece import Piece, distribute
 from routelake.lake.store import MissingObjectError, Store
-from routelake.lake.threads import one_core, parallel_map
+from routelake.lake.threads import MAX_THREADS, map_on_cores, num_cores, one_core, parallel_map
+
+__all__ = ["Fetcher", "Piece", "files_of"]
 
 _JOB_BYTES = 4 << 20  # what one thread fetches before it decodes
-_DECODED_VALUES = 1 << 20  # at a time. Fewer are mostly Python's overhead, and more leave the cache.
-
-
-@dataclass(frozen=True, eq=False)
-class Piece:
-    """Consecutive rows of a file, and the arrays to fill with them."""
-
-    request_id: str
-    file: TokenFile
-    row: int
-    count: int
-    columns: dict[str, NDArray[Any]]  # token_id, logprob or policy_version
-    words: NDArray[np.int64] | None = None  # [count, word columns]; left undefined where routing is missing
+_DECODED_VALUES = 1 << 19  # at a time. Fewer are mostly Python's overhead, and more leave the cache.
+_FOOTER_BYTES = 62  # for one column of one row group, about
+_OTHER_COLUMNS = 6  # beside the layers' words
+_ALL_ROWS = range(2**63 - 1)
 
 
 def files_of(segments: pa.Table) -> list[TokenFile]:
@@ -57,108 +48,111 @@ class Fetcher(ParquetFiles):
     def store(self) -> Store:
         return self._store
 
-    def fill(self, pieces: Iterable[Piece], word_columns: Sequence[str] = ()) -> None:
+    def fill(self, pieces: Iterable[Piece], word_columns: Sequence[str] = (), all_layers: bool = False) -> None:
+        """Rows that several pieces name are fetched and decoded once."""
         by_file: dict[TokenFile, list[Piece]] = defaultdict(list)
         for piece in pieces:
             by_file[piece.file].append(piece)
 
         def begin(file: TokenFile) -> list[_Job]:
             """Most files are one job, and decoding it at once fills the wait for the other files' footers."""
-            jobs = self._plan(file, by_file[file], word_columns)
-            if len(jobs) == 1:
-                self._run(jobs.pop(), word_columns)
-            return jobs
+            held = by_file[file]
+            with self._blamed(file, held):
+                at_once = all_layers and _is_mostly_wanted(file, held, len(word_columns))
+                image, footer = self.image_and_footer(file) if at_once else (None, self.footer(file))
+                jobs = _jobs(file, footer, held, word_columns)
+            if not at_once and len(jobs) > 1:
+                return jobs
+            for job in jobs:
+                self._run(job, word_columns, image, cores=max(num_cores() // len(by_file), 1))
+            return []
 
         left = [job for jobs in parallel_map(begin, by_file) for job in jobs]
         parallel_map(lambda job: self._run(job, word_columns), left)
 
-    def _plan(self, file: TokenFile, pieces: list[Piece], word_columns: Sequence[str]) -> list[_Job]:
-        with self._blamed(file, pieces):
-            footer = self.footer(file)
-            by_group: dict[int, list[Piece]] = defaultdict(list)
-            for piece in pieces:
-                first = bisect_right(footer.first_rows, piece.row) - 1
-                for number in range(first, bisect_right(footer.first_rows, piece.row + piece.count - 1)):
-                    by_group[number].append(piece)
-            jobs: list[_Job] = []
-            size = 0
-            for number, held in sorted(by_group.items()):
-                columns = sorted({name for piece in held for name in piece.columns})
-                columns += word_columns if any(piece.words is not None for piece in held) else ()
-                if not jobs or size >= _JOB_BYTES or columns != jobs[-1].columns:
-                    jobs.append(_Job(file, footer, columns, {}, []))
-                    runs, size = footer.column_runs(columns), 0
-                ranges = footer.byte_ranges(number, runs)
-                jobs[-1].pieces[number] = held
-                jobs[-1].byte_ranges.extend(ranges)
-                size += sum(stop - start for start, stop in ranges)
-            return jobs
+    def _run(self, job: _Job, word_columns: Sequence[str], image: pa.Buffer | None = None, cores: int = 1) -> None:
+        """Its row groups are cut into at least as many sets as it has `cores` to itself."""
+        if image is None:
+            with self._blamed(job.file, [piece for held in job.pieces.values() for piece in held]):
+                image = self.image(job.file, job.byte_ranges)
 
-    def _run(self, job: _Job, word_columns: Sequence[str]) -> None:
-        with self._blamed(job.file, [piece for held in job.pieces.values() for piece in held]):
-            reader = self.open(job.file, job.footer, job.byte_ranges)
-        with one_core():
-            for numbers in _neighbours(job):
+        def decode(numbers: list[int]) -> None:
+            with one_core():
                 try:
                     with parquet.damage_named(job.file.file):
-                        _decode(reader, job, numbers, word_columns)
+                        _decode(image, job, numbers, word_columns)
                 except FormatError:  # again one by one, to name only the requests that are hit
                     for number in numbers:
-                        with self._blamed(job.file, job.pieces[number]):
-                            _decode(reader, job, [number], word_columns)
+                        rows = range(*job.footer.first_rows[number : number + 2])
+                        with self._blamed(job.file, job.pieces[number], rows):
+                            _decode(image, job, [number], word_columns)
+
+        map_on_cores(decode, _neighbours(job, math.ceil(len(job.pieces) / cores)), MAX_THREADS)
 
     @contextmanager
-    def _blamed(self, file: TokenFile, pieces: list[Piece]) -> Iterator[None]:
+    def _blamed(self, file: TokenFile, pieces: list[Piece], rows: range = _ALL_ROWS) -> Iterator[None]:
         try:
             with parquet.damage_named(self._store.locate(file.file)):
                 yield
         except (FormatError, MissingObjectError) as error:
-            names = sorted({piece.request_id for piece in pieces})
+            names = sorted({name for piece in pieces for name in piece.requests_in(rows)})
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             raise FormatError(f"cannot read request {', '.join(map(repr, names[:5]))}{more}: {error}") from error
 
 
-def _neighbours(job: _Job) -> list[list[int]]:
+def _is_mostly_wanted(file: TokenFile, pieces: list[Piece], num_words: int) -> bool:
+    """A guess from the footer's size. Such a file comes in one request, with its footer, and not in two."""
+    stretches = {(piece.row, piece.count): 1 + len(piece.others) for piece in pieces if piece.words is not None}
+    if not stretches or file.file_size > 2 * _JOB_BYTES:
+        return False
+    rows = reached = 0
+    for row, count in sorted(stretches):
+        rows, reached = rows + max(row + count - max(row, reached), 0), max(row + count, reached)
+    length = sum(count for _, count in stretches) / sum(stretches.values())
+    in_a_group = max(length / max(length // ROW_GROUP_TOKENS, 1), ROW_GROUP_TOKENS)
+    row_groups = file.footer_size / (_FOOTER_BYTES * (num_words + _OTHER_COLUMNS))
+    return math.ceil(rows / in_a_group) >= 0.75 * row_groups
+
+
+def _jobs(file: TokenFile, footer: Footer, pieces: list[Piece], word_columns: Sequence[str]) -> list[_Job]:
+    by_group: dict[int, list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        first = bisect_right(footer.first_rows, piece.row) - 1
+        for number in range(first, bisect_right(footer.first_rows, piece.row + piece.count - 1)):
+            by_group[number].append(piece)
+    plain = sorted({name for piece in pieces for name in piece.columns})
+    jobs: list[_Job] = []
+    size = 0
+    for number, held in sorted(by_group.items()):
+        columns = [*plain, *word_columns] if any(piece.words is not None for piece in held) else plain
+        if not jobs or size >= _JOB_BYTES or columns != jobs[-1].columns:
+            jobs.append(_Job(file, footer, columns, {}, []))
+            runs, size = footer.column_runs(columns), 0
+        ranges = footer.byte_ranges(number, runs)
+        jobs[-1].pieces[number] = held
+        jobs[-1].byte_ranges.extend(ranges)
+        size += sum(stop - start for start, stop in ranges)
+    return jobs
+
+
+def _neighbours(job: _Job, most: int) -> list[list[int]]:
     """The job's row groups in consecutive sets, each worth one call of the decoder."""
     sets: list[list[int]] = []
     first_rows, max_rows = job.footer.first_rows, _DECODED_VALUES // max(len(job.columns), 1)
     for number in job.pieces:
-        if sets and sets[-1][-1] == number - 1 and first_rows[number + 1] - first_rows[sets[-1][0]] <= max_rows:
+        follows = sets and sets[-1][-1] == number - 1 and len(sets[-1]) < most
+        if follows and first_rows[number + 1] - first_rows[sets[-1][0]] <= max_rows:
             sets[-1].append(number)
         else:
             sets.append([number])
     return sets
 
 
-def _decode(reader: pq.ParquetFile, job: _Job, numbers: list[int], word_columns: Sequence[str]) -> None:
+def _decode(image: pa.Buffer, job: _Job, numbers: list[int], word_columns: Sequence[str]) -> None:
     first, stop = job.footer.first_rows[numbers[0]], job.footer.first_rows[numbers[-1] + 1]
-    table = reader.read_row_groups(numbers, job.columns, use_threads=False)
+    table = parquet.open_file(image, job.footer.metadata).read_row_groups(numbers, job.columns, use_threads=False)
     columns = dict(zip(table.column_names, table.columns, strict=True))
     if any(len(values) != stop - first for values in columns.values()):
         raise ValueError(f"row group {numbers[0]} has lost rows")
     pieces = list(dict.fromkeys(piece for number in numbers for piece in job.pieces[number]))
-    _distribute(columns, range(first, stop), pieces, word_columns)
-
-
-def _distribute(
-    columns: dict[str, pa.ChunkedArray], rows: range, pieces: list[Piece], word_columns: Sequence[str]
-) -> None:
-    """Copy these rows' share of each piece into that piece's arrays."""
-    first_row, size = rows.start, len(rows)
-    values = {name: parquet.filled(columns[name], null) for name, null in NULL_AS.items() if name in columns}
-    if any(piece.words is not None for piece in pieces):
-        # Padded: with columns a power of two apart, the transposition below thrashes the cache and takes 3x as long.
-        words = np.empty((len(word_columns), size + 8), np.int64)[:, :size]
-        for index, name in enumerate(word_columns):
-            words[index] = np.frombuffer(_only_chunk(columns[name]).buffers()[1], np.int64, size)
-    for piece in pieces:
-        low, high = max(piece.row, first_row), min(piece.row + piece.count, first_row + size)
-        source, target = slice(low - first_row, high - first_row), slice(low - piece.row, high - piece.row)
-        for name, array in piece.columns.items():
-            array[target] = values[name][source]
-        if piece.words is not None:
-            piece.words[target] = words[:, source].T
-
-
-def _only_chunk(values: pa.ChunkedArray) -> pa.Array:
-    return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    distribute(columns, range(first, stop), pieces, word_columns)

@@ -179,6 +179,41 @@ def test_an_outdated_plan_never_gives_a_namesakes_rows(lake, run):
     assert np.array_equal(a.experts[:-1], new)
 
 
+def test_an_outdated_plan_gives_its_own_attempts_rows(lake, run):
+    first = put(run, "a", step=5)
+    plans = run.locate(["a"])
+    tend(lake, run)
+    run.rewind(5)
+    second = put(run, "a", seed=1, step=5)
+    plans += run.locate(["a"])
+    tend(lake, run)
+    assert [plan.attempt for plan in sent(plans)] == [0, 1]
+    assert [routing.experts[:-1].tolist() for routing in fetch(plans)] == [first.tolist(), second.tolist()]
+
+
+def test_an_outdated_plan_of_a_branch_outlives_its_parent(lake, run):
+    parent, own = put(run, "parent", 10), put(run, "branch", 9, seed=1, start=4, parent="parent")
+    plans = run.locate(["branch"])
+    run.delete(["parent"])
+    put(run, "parent", 10, seed=2)
+    tend(lake, run)
+    assert np.array_equal(fetch(sent(plans))[0].experts[:-1], np.concatenate([parent[:4], own]))
+
+
+def test_the_rows_that_a_group_shares_are_fetched_once(lake):
+    run = lake.create_run("run", SHAPE, share_prefixes=True)
+    samples = [np.concatenate([rows(20_000), rows(99, seed=number)]) for number in range(1, 9)]
+    with run.writer() as writer:
+        for number, experts in enumerate(samples):
+            writer.append(str(number), tokens(20_100), experts, prompt_tokens=20_000)
+            writer.flush()
+    plans = sent(run.locate(map(str, range(8))))
+    with calls_to(other := Lake(lake.url)) as calls:
+        routings = fetch(plans, lake=other)
+    assert all(np.array_equal(each.experts[:-1], experts) for each, experts in zip(routings, samples, strict=True))
+    assert sum(len(data) for *_, data in calls) <= sum(path.stat().st_size for path in files_in(lake.url, "tokens"))
+
+
 def test_a_plan_never_gives_the_rows_of_a_later_run_of_that_name(lake, run):
     put(run, "a")
     plans = run.locate(["a"])
