@@ -21,6 +21,8 @@ from routelake.train.data.selection import ORDER, Selection, conflicts_among, ea
 
 logger = logging.getLogger("routelake.train")
 
+_SIGNS = ("segments", "complete", "captured_at")
+
 Ending = Literal["finished", "timeout"]
 
 
@@ -51,9 +53,9 @@ class ReadyRequests:
         self._run, self._wanted, self._done = run, wanted, done
         self._snapshot: Snapshot | None = None  # of the last look
         self._backlog = Backlog(wanted.group_size or 1)
-        self._segments: dict[str, int] = {}  # their number for each request in the backlog
+        self._segments: dict[str, tuple[int, ...]] = {}  # of each request in the backlog: what changes with them
         self._conflicts: set[str] = set()
-        self._open_branches: list[str] = []  # a commit that names only the parent may complete one
+        self._open_branches: set[str] = set()  # a checkpoint may hide the parent's commit that completes one
         self._ending: Ending | None = None
         # Writers cannot commit during an outage, so that time does not count as a run gone quiet.
         self.patiently = patience(wanted.timeout, self.restart_clock)
@@ -121,7 +123,8 @@ class ReadyRequests:
         """It costs what is new, not the run or the backlog. All reads come first, so one that fails changes nothing."""
         wanted = self._wanted
         changed, present = changes_since(self._snapshot, snapshot)
-        changed = None if changed is None else changed.union(self._open_branches)
+        if changed is not None and present is not None:
+            changed |= self._open_branches
         merged, found = (snapshot.merged, snapshot.requests) if changed is None else snapshot.lookup(changed)
         requests = wanted.selection.apply(snapshot, merged, found, open_too=wanted.keep_episodes)
         seen = [request_id for request_id in requests["request_id"].to_pylist() if request_id in self._done]
@@ -130,7 +133,7 @@ class ReadyRequests:
         ]
         requests = requests.filter(~among(requests, "request_id", set(seen).difference(forgotten)))
         arrivals = self._arrivals(requests)
-        segments = requests["segments"].to_pylist()
+        segments = list(zip(*(requests[name].cast(pa.int64()).to_pylist() for name in _SIGNS), strict=True))
         rank, num_ranks = wanted.share
         own = [row for row, each in enumerate(arrivals) if zlib.crc32(each.group[1].encode()) % num_ranks == rank]
         grown = {row for row, each in enumerate(arrivals) if self._segments.get(each.request_id) != segments[row]}
@@ -150,7 +153,9 @@ class ReadyRequests:
         if grown:  # also in another rank's share: the run is alive
             self.restart_clock()
         is_open_branch = pc.and_not(found["parent"].is_valid(), found["complete"])
-        self._snapshot, self._open_branches = snapshot, found["request_id"].filter(is_open_branch).to_pylist()
+        self._open_branches -= self._open_branches if changed is None else changed
+        self._open_branches.update(found["request_id"].filter(is_open_branch).to_pylist())
+        self._snapshot = snapshot
         return forgotten
 
     def _arrivals(self, requests: pa.Table) -> list[Arrival]:

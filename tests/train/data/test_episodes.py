@@ -74,7 +74,8 @@ def test_a_followers_group_counts_episodes():
     assert next(batches).request_ids == ("a1x", "a1y", "a2x")
 
 
-def test_a_follower_yields_a_branch_that_its_parents_commit_completes():
+@pytest.mark.parametrize("compacted", [False, True])
+def test_a_follower_yields_a_branch_that_its_parents_commit_completes(compacted):
     run = new_run()
     tokens, experts, _ = content("parent", 9)
     write(run, "a1x")
@@ -85,5 +86,7 @@ def test_a_follower_yields_a_branch_that_its_parents_commit_completes():
     with run.writer() as writer:
         writer.append("parent", tokens[:6], experts[:5], final=False)
     run.finish()
+    if compacted:
+        run.compact()
     [batch] = batches
     assert (batch.request_ids, batch.experts[0, :8].tolist()) == (("branch",), experts.tolist())
