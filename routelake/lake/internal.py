@@ -10,7 +10,7 @@ from routelake.errors import RouteLakeError
 from routelake.lake.catalog.each_run import RUN_FAULTS, ByRun, each_run
 from routelake.lake.catalog.manifests import is_deleted
 from routelake.lake.catalog.merge import NO_TOKEN_IDS, Merged, column
-from routelake.lake.catalog.parts import whole_segments
+from routelake.lake.catalog.references import whole_segments
 from routelake.lake.catalog.state import CatalogState
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.lake import Lake

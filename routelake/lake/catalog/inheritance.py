@@ -1,6 +1,6 @@
-"""What a child takes from its parent: the parent's entries, cut at the child's start, as parts of the child's segment.
+"""What a child takes from its parent: the parent's entries, cut at the child's start, as references of its own.
 
-A child is *unbound* until compaction has written those parts down. Until then each snapshot works them out again, so
+A child is *unbound* until compaction has written those down. Until then each snapshot works them out again, so
 the parent may come from any writer, and later. A delete of the parent leaves `inherit` entries, which say what it was.
 """
 
@@ -20,9 +20,9 @@ from routelake.lake.format.commit import ID_COLUMNS, TARGET_COLUMNS, Kind, of_ki
 from routelake.lake.format.timeline import Timeline
 from routelake.lake.format.versions import RANGES
 
-UNCOUNTED = "inherited/"  # begins the `rollup_file` of an unbound child's parts, which no stored rollup counts
+UNCOUNTED = "inherited/"  # begins the `rollup_file` of an unbound child's references, which no stored rollup counts
 
-# A part takes these from the parent's entry, and all else from the child's.
+# A reference takes these from the parent's entry, and all else from the child's.
 _FROM_PARENT = [
     *("start", "stop", "num_rows", "missing", "missing_reason", "prefix_crc", "prompt_tokens", "responses"),
     *("file", "file_size", "footer_size", "footer_crc", "segment_row", "hides_logprobs"),
@@ -48,7 +48,7 @@ class _Entry(NamedTuple):
 class Inheritance(NamedTuple):
     """Of the unbound children among some segments."""
 
-    parts: pa.Table
+    references: pa.Table
     ancestors: dict[str, set[str]]  # by child, also one whose parent is not there
     bereft: set[str]  # the children that draw on deleted entries
     short: set[str]  # the children whose parent lacks a row before their start
@@ -60,7 +60,7 @@ def inherit(state: CatalogState, segments: pa.Table) -> Inheritance:
         return Inheritance(commit.EMPTY, {}, set(), set())
     family = _Family(state, candidates["request_id"].to_pylist())
     ancestors: dict[str, set[str]] = defaultdict(set)
-    bereft, short, parts = set(), set(), []
+    bereft, short, references = set(), set(), []
     for child in family.unbound(set(_ids(candidates, ID_COLUMNS))):
         sources, passed = family.sources(child)
         ancestors[child.request_id] |= passed
@@ -68,14 +68,14 @@ def inherit(state: CatalogState, segments: pa.Table) -> Inheritance:
             bereft.add(child.request_id)
         if _reach(sources) < child.start:
             short.add(child.request_id)
-        parts += [(child.row, source.row, stop, rank) for rank, (source, stop) in enumerate(sources)]
-    table = _parts(family.table(), *np.array(parts, np.int64).T) if parts else commit.EMPTY
+        references += [(child.row, source.row, stop, rank) for rank, (source, stop) in enumerate(sources)]
+    table = _references(family.table(), *np.array(references, np.int64).T) if references else commit.EMPTY
     return Inheritance(table, dict(ancestors), bereft, short)
 
 
 def with_inherited(state: CatalogState, segments: pa.Table) -> pa.Table:
-    parts = inherit(state, segments).parts
-    return pa.concat_tables([segments, parts]) if len(parts) else segments
+    references = inherit(state, segments).references
+    return pa.concat_tables([segments, references]) if len(references) else segments
 
 
 def bequests(state: CatalogState, doomed: pa.Table) -> list[dict[str, Any]]:
@@ -104,23 +104,23 @@ def links(entries: pa.Table) -> Iterable[tuple[str, str]]:
 
 
 def is_uncounted(segments: pa.Table) -> Flags:
-    """Which are parts that only this snapshot has worked out."""
+    """Which are references that only this snapshot has worked out."""
     if segments["inherited"].null_count == len(segments):
         return np.zeros(len(segments), bool)
     return parquet.filled(pc.starts_with(segments["rollup_file"], UNCOUNTED), False)
 
 
 def _may_be_unbound(segments: pa.Table) -> pa.Table:
-    """What tells apart the segments that name a parent, begin past 0, and have no inherited parts beside them."""
+    """What tells apart the segments that name a parent, begin past 0, and have no inherited references beside them."""
     if segments["parent"].null_count == len(segments):
         return commit.EMPTY
     named = segments.select(["request_id", "parent", "start", "inherited", *ID_COLUMNS])
     named = named.filter(named["parent"].is_valid())
-    is_part = column(named, "inherited") >= 0
-    own = named.filter(~is_part & (column(named, "start") > 0))
-    if not is_part.any():
+    is_reference = column(named, "inherited") >= 0
+    own = named.filter(~is_reference & (column(named, "start") > 0))
+    if not is_reference.any():
         return own
-    return own.join(named.filter(is_part).select(ID_COLUMNS), ID_COLUMNS, join_type="left anti", use_threads=False)
+    return own.join(named.filter(is_reference).select(ID_COLUMNS), ID_COLUMNS, join_type="left anti", use_threads=False)
 
 
 def _ids(entries: pa.Table, columns: list[str]) -> Iterator[_Id]:
@@ -140,14 +140,14 @@ class _Family:
         wanted = set(children)
         while wanted:
             self._load(state, wanted)
-            parents = {entry.parent for name in wanted for entry in _lacking_parts(self._segments[name])}
+            parents = {entry.parent for name in wanted for entry in _lacking_references(self._segments[name])}
             wanted = {parent for parent in parents if parent is not None and parent not in self._segments}
 
     def table(self) -> pa.Table:
         return pa.concat_tables(self._tables).combine_chunks()
 
     def entries(self, ids: Collection[_Id]) -> list[_Entry]:
-        return [entry for each in self._segments.values() for entry in _lacking_parts(each) if entry.id in ids]
+        return [entry for each in self._segments.values() for entry in _lacking_references(each) if entry.id in ids]
 
     def unbound(self, ids: Collection[_Id]) -> list[_Entry]:
         """Those of these segments that inherit for their request."""
@@ -174,7 +174,7 @@ class _Family:
             if heir is None or heir.row in heirs:  # the end of the chain, or of a circle
                 before += [(entry, stop) for entry in entries if entry.start < stop]
                 break
-            split = entries.index(heir)  # its own inherited parts stand just before it
+            split = entries.index(heir)  # its own inherited references stand just before it
             before += [(entry, stop) for entry in entries[:split] if entry.start < stop]
             after.append([(entry, stop) for entry in entries[split:] if entry.start < stop])
             child, stop = heir, min(stop, heir.start)
@@ -234,7 +234,7 @@ def _moments(entries: pa.Table) -> list[int]:
     return list(entries["captured_at"].cast(pa.int64()).to_pylist())
 
 
-def _lacking_parts(entries: list[_Entry]) -> list[_Entry]:
+def _lacking_references(entries: list[_Entry]) -> list[_Entry]:
     bound = {entry.id for entry in entries if entry.inherited is not None}
     return [entry for entry in entries if entry.parent is not None and entry.start and entry.id not in bound]
 
@@ -245,23 +245,23 @@ def _heir(entries: list[_Entry]) -> _Entry | None:
     return first if first and first.start and first.inherited is None else None
 
 
-def _parts(segments: pa.Table, children: Any, sources: Any, cuts: Any, ranks: Any) -> pa.Table:
-    parts, parents = segments.take(children), segments.select(_FROM_PARENT).take(sources)
-    cells = (parts[name].cast(pa.string()).fill_null("") for name in ("writer", "sequence", "attempt", "step"))
+def _references(segments: pa.Table, children: Any, sources: Any, cuts: Any, ranks: Any) -> pa.Table:
+    references, parents = segments.take(children), segments.select(_FROM_PARENT).take(sources)
+    cells = (references[name].cast(pa.string()).fill_null("") for name in ("writer", "sequence", "attempt", "step"))
     columns = {name: parents[name] for name in _FROM_PARENT} | {
         "stop": np.minimum(column(parents, "stop"), cuts),
         "num_rows": np.minimum(column(parents, "num_rows"), cuts - column(parents, "start")),
         "missing": _cut(parents["missing"], cuts),
         "responses": _cut(parents["responses"], cuts),
-        "whole_stop": whole_stops(parts),
+        "whole_stop": whole_stops(references),
         "inherited": ranks,
-        "final": np.zeros(len(parts), bool),
-        "finish_reason": pa.nulls(len(parts)),
+        "final": np.zeros(len(references), bool),
+        "finish_reason": pa.nulls(len(references)),
         "rollup_file": pc.binary_join_element_wise(UNCOUNTED, *cells, "-"),
     }
     for name, values in columns.items():
-        parts = with_column(parts, name, pa.array(values) if isinstance(values, np.ndarray) else values)
-    return parts
+        references = with_column(references, name, pa.array(values) if isinstance(values, np.ndarray) else values)
+    return references
 
 
 def _cut(lists: pa.ChunkedArray, stops: Any) -> pa.Array:

@@ -2,7 +2,7 @@
 
 Routing that is present beats missing; then the lowest (stop, policy version, segment id) wins, because the earlier
 segment's routing produced the sampled tokens. A token is a response if any segment says that it was sampled.
-A part, which holds the beginning of a segment in rows that others share, ranks as that segment does.
+A reference, which holds the beginning of a segment in rows that others share, ranks as that segment does.
 """
 
 from dataclasses import dataclass

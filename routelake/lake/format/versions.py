@@ -161,7 +161,7 @@ VERSION_2 = VERSION_1.next(
         "attempt": pa.int32(),
         "parent": pa.string(),
         "episode": pa.string(),
-        # a part: the beginning of a segment, in rows that another entry brought
+        # a reference: the beginning of a segment, in rows that another entry brought
         "whole_stop": pa.int32(),
         "inherited": pa.int32(),
         "hides_logprobs": pa.bool_(),

@@ -112,8 +112,8 @@ class LiveRollups:
             _change(deleted, shown, deleted.spans.sampled, -1),
             _change(deleted, ~shown, deleted.spans.sampled, -1, is_shown=False),
         ]
-        if len(parts := inherit(state, of_kind(state.unsettled.superseded, Kind.SEGMENT)).parts):
-            bound = merge(parts.filter(~among(parts, "request_id", waiting)))
+        if len(inherited := inherit(state, of_kind(state.unsettled.superseded, Kind.SEGMENT)).references):
+            bound = merge(inherited.filter(~among(inherited, "request_id", waiting)))
             self._changes.append(_change(bound, bound.spans.routed, bound.spans.sampled, 1, is_shown=False))
         checkpointed = state.checkpoint.head.rollups if state.checkpoint else []
         self._expired = {file.key for file in checkpointed if file.expired}
@@ -141,7 +141,7 @@ class LiveRollups:
 
     @cached_property
     def _segment_ids(self) -> list[dict[int, tuple[Any, ...]]]:
-        """For each kind of change, the permanent ids of its segments, and where inherited parts lie."""
+        """For each kind of change, the permanent ids of its segments, and where inherited rows lie."""
         found = []
         for merged, by_file, *_ in self._changes:
             numbers = [rows.segment for each in by_file.values() for rows in each]

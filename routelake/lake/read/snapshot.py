@@ -11,7 +11,7 @@ from routelake.errors import FormatError, InputError, NotFoundError
 from routelake.lake.catalog.commit_log import Catalog
 from routelake.lake.catalog.inheritance import Inheritance, inherit, links, with_inherited
 from routelake.lake.catalog.merge import Merged, in_precedence, merge
-from routelake.lake.catalog.parts import by_append
+from routelake.lake.catalog.references import by_append
 from routelake.lake.catalog.request_table import summarize
 from routelake.lake.catalog.state import CatalogState, named_requests
 from routelake.lake.format.commit import Commit, Kind, of_kind
@@ -106,7 +106,7 @@ class Snapshot:
     def _merge(self, entries: pa.Table) -> Merged:
         segments = of_kind(entries, Kind.SEGMENT)
         if segments["parent"].null_count < len(segments):
-            segments = pa.concat_tables([segments, self.inheritance.parts])
+            segments = pa.concat_tables([segments, self.inheritance.references])
         return merge(segments)
 
     @cached_property
@@ -127,7 +127,7 @@ class Snapshot:
     def subset(self, request_ids: Collection[str]) -> "Snapshot":
         """These requests alone, small enough to send to another machine. It has no rollups to speak of."""
         entries = self.state.entries_of(request_ids)
-        entries = pa.concat_tables([entries, inherit(self.state, of_kind(entries, Kind.SEGMENT)).parts])
+        entries = pa.concat_tables([entries, inherit(self.state, of_kind(entries, Kind.SEGMENT)).references])
         state = CatalogState().after([Commit("", 0, entries, frozenset())]).under(self.state.timeline)
         return Snapshot(self.store, self.manifest, self.fetcher, state)
 

@@ -25,19 +25,21 @@ class Binding:
         self.waiting = {
             child for child in free if child in live.short or child in in_flux or live.ancestors[child] & in_flux
         }
+        if snapshot.state.partial:  # the commits that this round leaves may hold the parent's earlier turns
+            self.waiting = free
         self.unbound = self.waiting | (free & conflicts)
 
-        self._superseded_parts = past.parts
-        self.dropped_parts = past.parts.slice(0, 0)  # of superseded children that this round drops
-        if len(past.parts):
+        self._superseded_references = past.references
+        self.dropped_references = past.references.slice(0, 0)  # of superseded children that this round drops
+        if len(past.references):
             gone = set(zip(*dropped.select(ID_COLUMNS).to_pydict().values(), strict=True))
-            goes = [each in gone for each in zip(*past.parts.select(ID_COLUMNS).to_pydict().values(), strict=True)]
-            self._superseded_parts = past.parts.filter([not each for each in goes])
-            self.dropped_parts = past.parts.filter(goes)
+            goes = [each in gone for each in zip(*past.references.select(ID_COLUMNS).to_pydict().values(), strict=True)]
+            self._superseded_references = past.references.filter([not each for each in goes])
+            self.dropped_references = past.references.filter(goes)
 
     def applied_to(self, entries: pa.Table) -> pa.Table:
-        """`entries` come with the parts of all live children. They keep those of the bound, and gain the superseded."""
-        entries = pa.concat_tables([entries, self._superseded_parts])
+        """`entries` have all live children's references. They keep those of the bound, and gain the superseded."""
+        entries = pa.concat_tables([entries, self._superseded_references])
         is_spent = among(entries, "kind", [Kind.INHERIT.value])
         is_spent |= is_uncounted(entries) & among(entries, "request_id", self.unbound)
         return entries.filter(~is_spent) if is_spent.any() else entries

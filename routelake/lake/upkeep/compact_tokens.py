@@ -48,7 +48,7 @@ def rows_by_file(segments: pa.Table) -> dict[str, Ints]:
 
 def stored_stretches(segments: pa.Table) -> tuple[Ints, Ints]:
     """For each stretch of stored rows, in the order of the table, the entry that holds the most of it. A segment's own
-    entry goes before a part. And for each entry, the number of its stretch.
+    entry goes before a reference. And for each entry, the number of its stretch.
     """
     if segments["whole_stop"].null_count == len(segments):
         return np.arange(len(segments)), np.arange(len(segments))

@@ -56,7 +56,7 @@ def _only_unsettled(snapshot: Snapshot, request_ids: Iterable[str]) -> Snapshot:
     state = snapshot.state
     if not state.checkpoint or not state.checkpoint.head.parts:
         return snapshot
-    narrowed = CatalogState(state.checkpoint.for_compaction(list(request_ids))).after(state.commits)
+    narrowed = CatalogState(state.checkpoint.for_compaction(list(request_ids))).after(state.commits, state.partial)
     return Snapshot(snapshot.store, snapshot.manifest, snapshot.fetcher, narrowed.under(state.timeline))
 
 
@@ -78,11 +78,13 @@ class Round:
         self._thorough = has_one_file or (goal.thorough and not state.partial)
         self._at_most = np.inf if goal.dry_run else ENTRIES_IN_MEMORY
         reviewed = old.unsettled if self._thorough or old.attempt != state.attempt else old.waiting
+        reviewed = [] if self._partial and old.attempt == state.attempt else reviewed  # they would only wait on
         self._snapshot = _only_unsettled(snapshot, reviewed)
         self._work = work = WorkingSet(self._snapshot, ledgers)
         self.files_before = np.count_nonzero(numbers(work.ledger().files, "segments") > 0)
 
-        if len(inherited := self._snapshot.inheritance.parts):  # without them, retention would find children incomplete
+        inherited = self._snapshot.inheritance.references
+        if len(inherited):  # without them, retention would find children incomplete
             work.entries = pa.concat_tables([work.entries, inherited])
         self.dropped: pa.Table = commit.EMPTY
         expired = set() if self._partial else self._expire(in_flux)
@@ -222,7 +224,9 @@ class Round:
         if snapshot.manifest.format_version > 1:
             spared |= compact_catalog.open_to_rewinds(merged) - expired
         reviewed = snapshot.state.checkpoint.head.unsettled if snapshot.state.checkpoint else []
-        self._spared = spared | set(self._old.unsettled).difference(reviewed, named_requests(self._state.commits))
+        untouched = set(self._old.unsettled).difference(reviewed, named_requests(self._state.commits))
+        self._spared = spared | untouched
+        self._waiting |= untouched.intersection(self._old.waiting)
 
         resolved, stale = compact_catalog.resolve_overlaps(merged, spared)
         is_expired, entries = among(resolved, "request_id", expired), work.entries
@@ -234,7 +238,9 @@ class Round:
             pa.concat_tables([entries.filter(~is_resolved), resolved.filter(~is_expired)])
         )
         work.mark(stale, Mark.STALE_ROWS)
-        self._counted_no_more = pa.concat_tables([self.dropped, resolved.filter(is_expired), binding.dropped_parts])
+        self._counted_no_more = pa.concat_tables(
+            [self.dropped, resolved.filter(is_expired), binding.dropped_references]
+        )
 
     def _is_segment(self) -> Flags:
         return among(self._work.entries, "kind", [Kind.SEGMENT.value])

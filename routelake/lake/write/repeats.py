@@ -14,7 +14,7 @@ from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.segment import Segment
 from routelake.lake.store import Store
 from routelake.lake.write.resent_turns import MIN_ROWS, History, Removals, ResentTurns
-from routelake.lake.write.shared_prefixes import Part, SharedPrefixes, Stored, Stretch
+from routelake.lake.write.shared_prefixes import Reference, SharedPrefixes, Stored, Stretch
 
 Entry = Mapping[str, Any]
 Place = tuple[Entry, int]  # a token file's columns, and the row in it
@@ -24,7 +24,7 @@ Place = tuple[Entry, int]  # a token file's columns, and the row in it
 class BatchLayout:
     stored: list[Segment] = field(default_factory=list)  # what is left of each segment, for the token files
     counted: list[Segment] = field(default_factory=list)  # for the rollup: shared rows too, but not those that are cut
-    parts: dict[Segment, list[Part]] = field(default_factory=dict)  # that go before a stored segment
+    references: dict[Segment, list[Reference]] = field(default_factory=dict)  # that go before a stored segment
     stretches: dict[Segment, Stretch] = field(default_factory=dict)  # by which a stored segment is remembered
     remembered: Stored = field(default_factory=Stored)
     histories: list[History] = field(default_factory=list)  # with this batch's turns
@@ -40,12 +40,12 @@ class BatchLayout:
     @property
     def sources(self) -> list[Stored]:
         """The other batches that it refers to."""
-        found = {part.stretch.batch: None for parts in self.parts.values() for part in parts}
+        found = {reference.stretch.batch: None for references in self.references.values() for reference in references}
         return [batch for batch in found if batch is not self.remembered]
 
     def without_rows(self) -> "BatchLayout":
         """What is needed to land it."""
-        return replace(self, stored=[], counted=[], parts={}, stretches={})
+        return replace(self, stored=[], counted=[], references={}, stretches={})
 
 
 def may_be_cut(entry: Entry) -> bool:
@@ -102,20 +102,18 @@ class Repeats:
             stretch.file, stretch.segment_row = places[segment]
         entries: list[Entry] = []
         for segment in layout.stored:
-            for part, stretch, hides_logprobs in layout.parts.get(segment, ()):
-                reference = {"whole_stop": segment.info.stop, "hides_logprobs": hides_logprobs or None}
-                entries.append(
-                    {**vars(part.info), **common, **stretch.file, **reference, "segment_row": stretch.segment_row}
-                )
+            for beginning, stretch, hides_logprobs in layout.references.get(segment, ()):
+                place = {**stretch.file, "segment_row": stretch.segment_row, "hides_logprobs": hides_logprobs or None}
+                entries.append({**vars(beginning.info), **common, **place, "whole_stop": segment.info.stop})
             file, row = places[segment]
             entries.append({**vars(segment.info), **common, **file, "segment_row": row})
         steps = ((segment.info.attempt or 0, segment.info.step or 0) for segment in layout.stored)
         with self.lock:
             self._prefixes.note_use([layout.remembered, *layout.sources], max(steps, default=(0, -1)))
             layout.held_from = self._prefixes.held_from(layout.remembered, sequence)
-        return entries + (
-            [] if layout.held_from is None else [{"kind": Kind.HOLD, "target_sequence": layout.held_from}]
-        )
+        if layout.held_from is not None:
+            entries.append({"kind": Kind.HOLD, "target_sequence": layout.held_from})
+        return entries
 
     def land(self, layout: BatchLayout, sequence: int) -> None:
         with self.lock:
@@ -128,10 +126,10 @@ class Repeats:
             self._prefixes.release()
 
     def _share(self, segment: Segment, layout: BatchLayout) -> None:
-        parts, rest, stretch = self._prefixes.split(segment, layout.remembered)
+        references, rest, stretch = self._prefixes.split(segment, layout.remembered)
         layout.stored.append(rest)
-        layout.counted += [segment] if segment.rows.counts else [*(part.segment for part in parts), rest]
-        if parts:
-            layout.parts[rest] = parts
+        layout.counted += [segment] if segment.rows.counts else [*(reference.segment for reference in references), rest]
+        if references:
+            layout.references[rest] = references
         if stretch:
             layout.stretches[rest] = stretch

@@ -1,7 +1,7 @@
 """A writer's memory of the rows that it has stored, so that a segment which begins with them can refer to them.
 
 It is a radix tree. Each stored stretch is known by its position and its first rows. A segment follows one stretch
-while their rows are equal, looks for one that begins where they part, and stores what is left as a new stretch.
+while their rows are equal, looks for one that begins where they differ, and stores what is left as a new stretch.
 
 A stretch may be referred to only while the writer's last commit holds its file. So whatever compaction has seen of the
 writer, it has seen either the hold or every reference. The clock only decides when the writer lets go.
@@ -56,7 +56,7 @@ class Stretch:
     counts: dict[tuple[int, int], NDArray[np.int32]] = field(default_factory=dict)
 
 
-class Part(NamedTuple):
+class Reference(NamedTuple):
     """The beginning of a stretch, as a segment's own rows."""
 
     segment: Segment
@@ -75,14 +75,14 @@ class SharedPrefixes:
         self._newest_step = (0, -1)  # with its attempt
         self._num_steps = 0
 
-    def split(self, segment: Segment, batch: Stored) -> tuple[list[Part], Segment, Stretch | None]:
-        """The parts that are stored already, the rest, and the stretch by which the rest is remembered."""
+    def split(self, segment: Segment, batch: Stored) -> tuple[list[Reference], Segment, Stretch | None]:
+        """The references that are stored already, the rest, and the stretch by which the rest is remembered."""
         info = segment.info
         if info.num_rows < MIN_ROWS:
             return [], segment, None
         rows, logprobs = fingerprints.of_rows(segment), fingerprints.of_logprobs(segment)
         shareable = (info.stop - 1 - info.start) // BLOCK_ROWS  # the rest holds the last token at least
-        parts: list[Part] = []
+        references: list[Reference] = []
         rest, done = segment, 0
         while shareable - done >= _MIN_BLOCKS:
             key = rest.info.start, rows[done : done + _MIN_BLOCKS].tobytes()
@@ -93,12 +93,12 @@ class SharedPrefixes:
                 new = self._pending[key] = Stretch(key, batch, rows[done:].copy(), own)
                 batch.stretches.append(new)
                 batch.nbytes += _STRETCH_BYTES + new.rows.nbytes * (1 if own is None else 2)
-                return parts, rest, new
-            part, rest = rest.split_at(rest.info.start + blocks * BLOCK_ROWS)
-            counted = replace(part.rows, counts=_Counts(part.rows, stretch, self._shape))
-            parts.append(Part(replace(part, rows=counted), stretch, hides))
+                return references, rest, new
+            reference, rest = rest.split_at(rest.info.start + blocks * BLOCK_ROWS)
+            counted = replace(reference.rows, counts=_Counts(reference.rows, stretch, self._shape))
+            references.append(Reference(replace(reference, rows=counted), stretch, hides))
             done += blocks
-        return parts, rest, None
+        return references, rest, None
 
     def forget_pending(self) -> None:
         self._pending.clear()
@@ -159,7 +159,7 @@ def _leading(flags: NDArray[np.bool_]) -> int:
 
 
 class _Counts(Mapping[tuple[int, int], NDArray[np.int32]]):
-    """A part's expert counts, for any range of rows that is asked for. They are kept with the stretch, for the next."""
+    """A reference's expert counts, for any range of rows that is asked for. The stretch keeps them for the next."""
 
     def __init__(self, rows: PackedRows, stretch: Stretch, shape: ModelShape) -> None:
         self._rows, self._stretch, self._shape = rows, stretch, shape

@@ -1,4 +1,4 @@
-"""Segments as they were appended, where sharing has split them into parts and a rest."""
+"""Segments as they were appended, where sharing has split them into references and a rest."""
 
 import numpy as np
 import pyarrow as pa
