@@ -153,3 +153,16 @@ def test_headers_and_files_take_the_parent_the_episode_and_the_attempt(run, cli,
     assert cli("ingest", tmp_path / "in.jsonl", "--run", "r", "--id-prefix", "a/", "--attempt", "0").status == 0
     for routing in run.get_many(["sent", "a/saved"]):
         assert (routing.parent, routing.episode, routing.attempt) == ("a/t", "e", 0)
+
+
+def test_an_ingest_that_is_repeated_knows_turns_that_were_shared_or_cut(lake, cli, tmp_path):
+    run, first = lake.create_run("shared", FIRST.shape, share_prefixes=True), Sample.make(0, prompt=200)
+    sibling, later = Sample.make(1, prompt=200), turn(2, first)
+    sibling.prompt, sibling.experts[:199] = first.prompt, first.experts[:199]
+    records = [
+        {"request_id": name, "reply": each.vllm()} for name, each in zip("aba", (first, sibling, later), strict=True)
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    outputs = [cli("ingest", tmp_path / "in.jsonl", "--run", "shared").out for _ in range(2)]
+    assert "Stored 3 sequences" in outputs[0] and "3 were there already" in outputs[1]
+    sibling.check(run.get("b"))

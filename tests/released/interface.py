@@ -15,10 +15,17 @@ import routelake
 import routelake.cli
 from routelake.dashboard.app import Options, create_app
 
-PACKAGES = ["routelake", "routelake.capture", "routelake.train", "routelake.ingest", "routelake.cluster"]
+PACKAGES = [
+    "routelake",
+    "routelake.capture",
+    "routelake.train",
+    "routelake.ingest",
+    "routelake.cluster",
+    "routelake.trl",
+]
 PROTOCOLS = {"__init__", "__call__", "__enter__", "__exit__", "__iter__", "__len__", "__getitem__"}
 # Users are handed these, and never construct them.
-MADE_BY_US = {"Run", "Writer", "Replay", "GenerateRecording", "ContinuousRecording"}
+MADE_BY_US = {"Run", "Writer", "Replay", "GenerateRecording", "ContinuousRecording", "Measurement"}
 
 
 def parameters(function):

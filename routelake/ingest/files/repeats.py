@@ -13,7 +13,7 @@ from routelake.errors import ConflictError
 from routelake.ingest.prepared_append import PreparedAppend
 from routelake.lake.format import packing
 from routelake.lake.format.segment import UNKNOWN, token_crc
-from routelake.lake.internal import Snapshot
+from routelake.lake.internal import Snapshot, whole_segments
 from routelake.lake.routing import Routing
 
 
@@ -49,7 +49,7 @@ class Repeats:
         self._snapshot = snapshot
         self._stored: dict[str, list[int]] = defaultdict(list)  # each segment's stop
         self._ends: dict[str, int] = {}  # the stop of each request's last final segment
-        segments = snapshot.merged.segments.select(["request_id", "stop", "final"]).to_pydict().values()
+        segments = whole_segments(snapshot.merged.segments).select(["request_id", "stop", "final"]).to_pydict().values()
         for request_id, stop, final in zip(*segments, strict=True):
             self._stored[request_id].append(stop)
             if final:
@@ -102,9 +102,8 @@ class Repeats:
         added, stops = self._digests(request_id), self._stored.get(request_id, [])
         if stop in added:
             ours, theirs = _Digest.of(append), added[stop]
-            if bool(ours.routed) != bool(
-                theirs.routed
-            ):  # a partial rollout that was aborted as it resumed ends where it was
+            # A partial rollout that was aborted as it resumed ends where it was.
+            if bool(ours.routed) != bool(theirs.routed):
                 if ours.tokens != theirs.tokens:
                     return Verdict.CLASH
                 return Verdict.NEW if ours.routed else Verdict.REPEAT

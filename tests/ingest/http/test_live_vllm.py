@@ -3,35 +3,18 @@
 ROUTELAKE_VLLM_PYTHON names the Python of an environment with vLLM; docs/ingest.md says how to make one.
 """
 
-import os
-import signal
-import subprocess
-import time
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
-import httpx
 import numpy as np
 import openai
 import pytest
 
-import routelake
-from tests.s3_server import free_port
+from tests.capture.engines.vllm.launch import PYTHON, serve
 
-PYTHON = os.environ.get("ROUTELAKE_VLLM_PYTHON")
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SETTINGS = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "2",
-    "PYTHONPATH": str(Path(routelake.__file__).parent.parent),
-}
+SETTINGS = {"VLLM_CPU_KVCACHE_SPACE": "1", "OMP_NUM_THREADS": "2", "HF_HUB_OFFLINE": "0"}
 FLAGS = (
-    f"--model {MODEL} --host 127.0.0.1 --enable-return-routed-experts --middleware routelake.ingest.RoutingMiddleware "
+    "--enable-return-routed-experts --middleware routelake.ingest.RoutingMiddleware "
     "--enforce-eager --dtype bfloat16 --max-model-len 512 --max-num-seqs 4 --max-num-batched-tokens 512 "
     "--enable-prompt-tokens-details"
 )
@@ -42,28 +25,11 @@ pytestmark = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTE
 
 @contextmanager
 def vllm(lake, log):
-    port = free_port()
-    command = [PYTHON, "-m", "vllm.entrypoints.openai.api_server", *FLAGS.split(), "--port", str(port)]
-    settings = os.environ | SETTINGS | {"ROUTELAKE_LAKE": lake.url, "ROUTELAKE_RUN": "live"}
-    settings.pop("TRITON_INTERPRET", None)
-    with open(log, "wb") as output:
-        server = subprocess.Popen(command, env=settings, stdout=output, stderr=output, start_new_session=True)
-    try:
-        deadline, url = time.monotonic() + 900, f"http://127.0.0.1:{port}"
-        while True:
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
-            with suppress(httpx.TransportError):
-                httpx.get(f"{url}/health", trust_env=False, timeout=60)
-                break
-            time.sleep(1)
-        with openai.OpenAI(base_url=f"{url}/v1", api_key="none", timeout=600, max_retries=0) as client:
-            yield client
-    finally:
-        server.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            server.wait(60)
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
+    with (
+        serve(MODEL, FLAGS.split(), log, **SETTINGS, ROUTELAKE_LAKE=lake.url, ROUTELAKE_RUN="live") as (_, url),
+        openai.OpenAI(base_url=f"{url}/v1", api_key="none", timeout=600, max_retries=0) as client,
+    ):
+        yield client
 
 
 def test_routing_from_a_live_vllm_replays_in_transformers(lake, tmp_path):

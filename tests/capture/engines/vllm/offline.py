@@ -10,7 +10,7 @@ import torch
 
 import routelake
 from routelake.capture import control
-from routelake.lake.internal import snapshot_of
+from routelake.lake.internal import snapshot_of, whole_segments
 from tests.capture.engines.vllm.launch import ON_GPU, STAND_INS
 from tests.capture.engines.vllm.models import VOCAB_SIZE, save_model
 from tests.capture.hooks import router_outputs, stacked
@@ -175,7 +175,7 @@ def cached_tokens_are_the_engines_own_count(check):
     check.generate(prompt := check.prompt(150), check.params())
     [output] = check.llm.generate(prompt, check.params(), use_tqdm=False)
     [routing] = check.compare([output])
-    [segment] = snapshot_of(check.run).lookup([routing.request_id])[0].segments.to_pylist()
+    [segment] = whole_segments(snapshot_of(check.run).lookup([routing.request_id])[0].segments).to_pylist()
     assert segment["cached_tokens"] == output.num_cached_tokens
 
 
