@@ -329,7 +329,7 @@ class BatchQueue:
         with self._changed:
             while self._has_work():
                 for number, item in enumerate(islice(self._queue, 1, 1 + _ENCODED_AHEAD), 1):
-                    if item.stage is Stage.FULL:
+                    if item.stage is Stage.FULL and self._attempts.error is None:  # or it is bound for the spool
                         item.stage = Stage.ENCODING
                         self._memory_bytes += item.nbytes  # for its files
                         item.nbytes *= 2
