@@ -15,6 +15,7 @@ from routelake.lake.format.manifest import Manifest
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
 from routelake.lake.store import open_store
+from routelake.lake.upkeep import hot_removal
 from routelake.lake.upkeep.delete import delete_run
 from routelake.lake.upkeep.gc import GcReport, collect
 
@@ -98,6 +99,10 @@ class Lake:
     def delete_run(self, name: str) -> None:
         """Remove a run at once. Its name is free again, and `gc` frees its space."""
         delete_run(self._store, self.run(name)._manifest)
+
+    def clear_hot_tier(self, run: str | None = None) -> None:
+        """Empty the hot tier of one run's requests, or of this lake's. The lake keeps them all."""
+        hot_removal.clear(self._store, "" if run is None else self.run(run)._manifest.uid)
 
     def gc(self, run: str | None = None, *, grace: float = 3600, dry_run: bool = False) -> GcReport:
         """Remove the files that nothing has referred to for `grace` seconds, in one run or in all.

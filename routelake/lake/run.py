@@ -1,7 +1,7 @@
 """A run: the requests of one model shape."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal, TypeVar, overload
 
@@ -12,13 +12,15 @@ from routelake.lake.catalog.commit_log import Catalog
 from routelake.lake.catalog.manifests import current_manifest
 from routelake.lake.format.commit import Kind, of_kind
 from routelake.lake.format.manifest import Manifest
-from routelake.lake.read.locating import await_complete, locate
+from routelake.lake.read.hot_snapshot import read_when_complete
+from routelake.lake.read.locating import locate
 from routelake.lake.read.plan import Plan
 from routelake.lake.read.ranged_fetch import Fetcher
 from routelake.lake.read.snapshot import Positions, Snapshot
 from routelake.lake.routing import Routing
 from routelake.lake.shape import ModelShape
 from routelake.lake.store import Store
+from routelake.lake.upkeep import hot_removal
 from routelake.lake.upkeep.background import Upkeep
 from routelake.lake.upkeep.compact import CompactReport, compact
 from routelake.lake.upkeep.delete import Conditions, delete_requests, delete_superseded
@@ -96,7 +98,9 @@ class Run:
         manifest = current_manifest(self._store, self._manifest)
         if manifest.format_version == 1:
             raise manifest.version.refuse("a rewind")
-        return rewinds.rewind(self._store, manifest, step, launch)
+        attempt = rewinds.rewind(self._store, manifest, step, launch)
+        hot_removal.remove_earlier_attempts(self._store, manifest.uid, attempt)
+        return attempt
 
     def upgrade(self, *, share_prefixes: bool = False) -> bool:
         """Move a run of format version 1 to version 2, which release 0.1.0 cannot use. False if it is there already."""
@@ -142,8 +146,8 @@ class Run:
         """Like `get`, in the order asked, from one snapshot. `positions` may be a list with a slice for each."""
         ids = validation.texts("request_ids", request_ids)
         timeout = validation.seconds("timeout", timeout)
-        snapshot = await_complete(self._snapshot, ids, timeout) if timeout else self._snapshot()
-        return snapshot.get_many(ids, layers, positions)
+        layers = list(layers) if isinstance(layers, Iterator) else layers  # they may be needed twice
+        return self._read_when_complete(ids, timeout, lambda snapshot: snapshot.get_many(ids, layers, positions))
 
     @overload
     def locate(
@@ -159,11 +163,15 @@ class Run:
         With `missing_ok`, a request that is absent gives None, and one that is late a plan that is not `complete`.
         """
         ids, timeout = validation.texts("request_ids", request_ids), validation.seconds("timeout", timeout)
-        return locate(self._snapshot, ids, timeout, validation.flag("missing_ok", missing_ok))
+        missing_ok = validation.flag("missing_ok", missing_ok)
+        return self._read_when_complete(ids, timeout, lambda snapshot: locate(snapshot, ids, missing_ok), missing_ok)
 
     def segments(self, request_id: str) -> list[Routing]:
         """A request's segments one by one, unmerged, each from its own `start`. It works on a conflict too."""
-        return self._read(lambda snapshot: snapshot.segments(request_id))
+        ids = [validation.text("request_id", request_id)]
+        return self._read_when_complete(
+            ids, 0, lambda snapshot: snapshot.surviving_gc(lambda now: now.segments(ids[0]))
+        )
 
     def request_ids(self) -> list[str]:
         """The ids of all requests, in order."""
@@ -255,6 +263,11 @@ class Run:
     def _refuse_if_past(self, method: str) -> None:
         if self._shown_attempt is not None:
             raise InputError(f"`{method}` needs the run itself: open it as lake.run({self.name!r}), without `attempt`")
+
+    def _read_when_complete(
+        self, ids: list[str], timeout: float, read: Callable[[Snapshot], Result], missing_ok: bool = False
+    ) -> Result:
+        return read_when_complete(self._store, self._manifest, self._snapshot, ids, timeout, read, missing_ok)
 
     def _read(self, read: Callable[[Snapshot], Result]) -> Result:
         return self._snapshot().surviving_gc(read)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, overload
 from routelake import validation
 from routelake.errors import FormatError, InputError, NotFoundError, RouteLakeError
 from routelake.lake.read import assembly
-from routelake.lake.read.outdated_plans import relocated
+from routelake.lake.read.outdated_plans import is_uncommitted, relocated
 from routelake.lake.read.plan import Origin, Plan, checked_plans
 from routelake.lake.read.ranged_fetch import Fetcher
 from routelake.lake.read.snapshot import Positions, check_layers, check_positions
@@ -98,6 +98,9 @@ def read_plans(
 
 
 def _gone(plan: Plan) -> NotFoundError:
+    if is_uncommitted(plan):
+        cause = "it was deleted, or its writer has not committed it"
+        return NotFoundError(f"request {plan.request_id!r} of run {plan.run!r} has left the hot tier, and {cause}")
     return NotFoundError(f"request {plan.request_id!r} of run {plan.run!r} was deleted after its plan was made")
 
 
@@ -111,13 +114,15 @@ def _fetcher_for(origin: Origin, lake: "Lake | None") -> Fetcher:
             f"the URL of the lake of run {origin.run!r} may hold a secret, so its plans leave it out: "
             "give fetch lake=routelake.Lake(url)"
         )
-    return _fetcher_of(_store_at(origin.url, *map(os.environ.get, _ENDPOINT_SETTINGS)))
+    return _fetcher_of(_store_at(origin.url, origin.hot_tier, *map(os.environ.get, _ENDPOINT_SETTINGS)))
 
 
 @lru_cache(8)
-def _store_at(url: str, *settings: str | None) -> Store:
+def _store_at(url: str, hot_tier: str | None, *settings: str | None) -> Store:
     """Kept, with its connections, for as long as the URL means the same."""
-    return open_store(url)
+    store = open_store(url)
+    store.hot_tier = store.hot_tier or hot_tier  # this process's own setting may name other RDMA devices
+    return store
 
 
 _fetcher_of = lru_cache(8)(Fetcher)

@@ -11,10 +11,7 @@ from routelake.lake.store import MissingObjectError
 _FIRST_POLL, MAX_POLL = 0.01, 0.2  # seconds
 
 
-def locate(
-    look: Callable[[], Snapshot], request_ids: Sequence[str], timeout: float, missing_ok: bool
-) -> list[Plan | None]:
-    snapshot = await_complete(look, request_ids, timeout, missing_ok) if timeout else look()
+def locate(snapshot: Snapshot, request_ids: Sequence[str], missing_ok: bool) -> list[Plan | None]:
     plans = plans_of(snapshot, request_ids)
     if not missing_ok:
         snapshot.require(request_ids, plans)
@@ -27,14 +24,18 @@ def plans_of(snapshot: Snapshot, request_ids: Iterable[str]) -> dict[str, Plan]:
 
     def read(newest: Snapshot) -> dict[str, Plan]:
         manifest, url = newest.manifest, Origin.public(newest.store.url)
-        origin = Origin(manifest.shape, url, manifest.name, manifest.uid, newest.state.attempt)
+        origin = Origin(manifest.shape, url, manifest.name, manifest.uid, newest.state.attempt, newest.store.hot_tier)
         return {request_id: Plan(origin, request) for request_id, request in newest.maps(wanted).items()}
 
     return snapshot.surviving_gc(read)
 
 
 def await_complete(
-    look: Callable[[], Snapshot], request_ids: Sequence[str], timeout: float, missing_ok: bool = False
+    look: Callable[[], Snapshot],
+    request_ids: Sequence[str],
+    timeout: float,
+    missing_ok: bool = False,
+    sleep: Callable[[float, Sequence[str]], None] = lambda seconds, _: time.sleep(seconds),
 ) -> Snapshot:
     """The first snapshot in which all are complete, or with `missing_ok` the last. It waits through an outage too."""
     deadline, pause = time.monotonic() + timeout, _FIRST_POLL
@@ -61,7 +62,7 @@ def await_complete(
                     f"request {waiting[0]!r} of run {snapshot.manifest.name!r} is not complete after {timeout:g} s: "
                     "its final segment or an earlier one has not arrived; timeout=0 reads what is there"
                 )
-        time.sleep(max(min(pause, deadline - time.monotonic()), 0))
+        sleep(max(min(pause, deadline - time.monotonic()), 0), waiting)
         pause = min(1.5 * pause, MAX_POLL)
 
 

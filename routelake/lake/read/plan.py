@@ -15,6 +15,8 @@ from routelake.lake.read.request_map import RequestMap, Span, Stretch
 from routelake.lake.shape import ModelShape
 from routelake.validation import whole_number
 
+UNCOMMITTED = "~"  # the writer in the id of an entry that is only in the hot tier. Its sequence is its `captured_at`.
+
 _BLOCK_PLANS = 32
 
 # An fsspec URL may hold a password before its host, or a token in its query.
@@ -30,6 +32,7 @@ class Origin:
     run: str
     uid: str
     attempt: int
+    hot_tier: str | None = None
 
     @staticmethod
     def public(url: str) -> str | None:

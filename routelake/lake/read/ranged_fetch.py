@@ -14,6 +14,7 @@ from routelake.lake.catalog.parquet_files import ParquetFiles
 from routelake.lake.format import parquet
 from routelake.lake.format.footer import Footer
 from routelake.lake.format.token_file import ROW_GROUP_TOKENS, TokenFile
+from routelake.lake.read.hot_pieces import fill_from_tier
 from routelake.lake.read.piece import Piece, distribute
 from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.threads import MAX_THREADS, map_on_cores, num_cores, one_core, parallel_map
@@ -51,7 +52,7 @@ class Fetcher(ParquetFiles):
     def fill(self, pieces: Iterable[Piece], word_columns: Sequence[str] = (), all_layers: bool = False) -> None:
         """Rows that several pieces name are fetched and decoded once."""
         by_file: dict[TokenFile, list[Piece]] = defaultdict(list)
-        for piece in pieces:
+        for piece in fill_from_tier(self._store.hot_tier, pieces, word_columns):
             by_file[piece.file].append(piece)
 
         def begin(file: TokenFile) -> list[_Job]:

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 
-from routelake.errors import InputError
+from routelake.errors import InputError, MissingExtraError
 from routelake.lake.store.base import MissingObjectError, Store, StoredObject
 from routelake.lake.store.files import FolderStore, FsspecStore
 from routelake.lake.store.hot_address import HotAddress
@@ -22,7 +22,7 @@ def open_store(location: str | os.PathLike[str], hot_tier: str | None = None) ->
     if hot_tier != "":
         HotAddress.parse(hot_tier)
         if importlib.util.find_spec("mooncake") is None:
-            raise InputError("a hot tier needs Mooncake: pip install 'routelake[hot-tier]'")
+            raise MissingExtraError("mooncake is not installed: a hot tier needs routelake[hot-tier]")
         store.hot_tier = hot_tier
     return store
 

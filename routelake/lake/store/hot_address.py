@@ -1,4 +1,4 @@
-"""A hot tier's URL: mooncake://MASTER:PORT?protocol=rdma&device=mlx5_0&memory_mib=1024&host=10.0.0.7"""
+"""A hot tier's URL: mooncake://MASTER:PORT?protocol=rdma&device=mlx5_0&memory_mib=1024"""
 
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, urlsplit
@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, urlsplit
 from routelake import validation
 from routelake.errors import InputError
 
-_OPTIONS = ("protocol", "device", "memory_mib", "host")
+_OPTIONS = ("protocol", "device", "memory_mib")
 _PROTOCOLS = ("tcp", "rdma", "efa")
 
 
@@ -17,7 +17,6 @@ class HotAddress:
     protocol: str = "tcp"
     device: str = ""  # RDMA devices, with commas between them. With none, Mooncake looks for them.
     memory_mib: int = 1024  # what each writing process lends to the tier
-    host: str = ""  # this machine's address for its peers. With none, the one from which it reaches the master.
 
     @classmethod
     def parse(cls, url: str) -> "HotAddress":
@@ -38,4 +37,4 @@ class HotAddress:
         memory = validation.spelt_number(options.get("memory_mib", str(cls.memory_mib)))
         if memory is None or 0 < memory < 16:
             raise InputError(f"the hot tier's memory_mib must be 0, or 16 or more, not {options['memory_mib']!r}")
-        return cls(parts.hostname, port or 50051, protocol, device, memory, options.get("host", ""))
+        return cls(parts.hostname, port or 50051, protocol, device, memory)

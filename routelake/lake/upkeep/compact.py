@@ -20,7 +20,7 @@ from routelake.lake.format.manifest import Manifest
 from routelake.lake.read.ranged_fetch import Fetcher
 from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.store import MissingObjectError, Store
-from routelake.lake.upkeep import compaction_round
+from routelake.lake.upkeep import compaction_round, hot_removal
 from routelake.lake.upkeep.compaction_round import Goal, Progress, Round
 from routelake.lake.upkeep.retention import AGE_SLACK, Cohort, Retention
 from routelake.lake.upkeep.task_runner import TaskRunner
@@ -117,6 +117,7 @@ class Compactor:
         if head is not None:
             store, manifest = snapshot.store, snapshot.manifest
             store.put_if_absent(manifest.keys.checkpoint(number), head.encode(manifest.version))
+            hot_removal.remove_entries(store, manifest.uid, planned.dropped)
             published = self._look().state.checkpoint  # the put's answer is not enough: gc frees old numbers
             if not published or head.identity not in (published.head.identity, published.head.previous):
                 return None

@@ -20,6 +20,7 @@ from routelake.lake.format.deletion import Deletion
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.read.snapshot import Snapshot
 from routelake.lake.store import Store
+from routelake.lake.upkeep import hot_removal
 from routelake.lake.write.committer import Committer
 
 
@@ -70,7 +71,16 @@ def delete_requests(snapshot: Snapshot, conditions: Conditions, dry_run: bool) -
         deletion = Deletion(begun, conditions.request_ids, conditions.prefix, steps, in_steps)
         snapshot.store.put(snapshot.manifest.keys.new_deletion(begun), deletion.encode())
         _hide(snapshot, entries)
+        _remove_from_hot_tier(snapshot, conditions, in_steps)
     return len(found)
+
+
+def _remove_from_hot_tier(snapshot: Snapshot, conditions: Conditions, in_steps: frozenset[str]) -> None:
+    store, uid, prefix = snapshot.store, snapshot.manifest.uid, conditions.prefix or ""
+    if (ids := conditions.request_ids if conditions.steps is None else in_steps) is None:
+        hot_removal.remove_prefix(store, uid, prefix)
+    else:
+        hot_removal.remove_requests(store, uid, [name for name in ids if name.startswith(prefix)])
 
 
 def delete_superseded(snapshot: Snapshot, attempt: int, conditions: Conditions, dry_run: bool) -> int:
@@ -106,3 +116,4 @@ def delete_run(store: Store, manifest: Manifest) -> None:
     store.put(run_keys.area("runs") + run_keys.tombstone_name, b"")
     store.delete([run_keys.manifest])
     store.put(run_keys.area("commits") + run_keys.tombstone_name, b"")
+    hot_removal.remove_prefix(store, manifest.uid)

@@ -44,6 +44,8 @@ class WriterStats:
     retries: int = 0  # failed attempts at a commit; boto3 has retried within each
     dropped_rows: int = 0
     dropped_segments: int = 0  # not even stored as missing
+    hot_puts: int = 0  # segments that were put in the hot tier
+    hot_misses: int = 0  # and that were not, so that readers waited for their commit
 
 
 class BatchQueue:
@@ -75,8 +77,10 @@ class BatchQueue:
             rows, segments = stats.dropped_rows + rows, stats.dropped_segments + segments
             self._stats = replace(stats, dropped_rows=rows, dropped_segments=segments)
 
-    def add(self, entry: Segment | Mapping[str, Any], nbytes: int, block: bool = True, reserve: bool = False) -> bool:
-        """Queue an entry. False if the spool is full too and `block` is not set. The `reserve` doubles the memory."""
+    def add(
+        self, entry: Segment | Mapping[str, Any], nbytes: int, block: bool = True, reserve: bool = False
+    ) -> QueuedBatch | None:
+        """Queue an entry. None if the spool is full too and `block` is not set. The `reserve` doubles the memory."""
         with self._changed:
             limit = self._limits.max_bytes * (2 if reserve else 1)
             while True:
@@ -90,7 +94,7 @@ class BatchQueue:
                     break
                 self._make_due()
                 if self._spool_full and not block:
-                    return False
+                    return None
                 self._changed.wait()
             tail, batch = self._tail()
             if isinstance(entry, Segment):
@@ -104,7 +108,7 @@ class BatchQueue:
                 tail.stop_filling()
                 self._changed.notify_all()
             self._start()
-            return True
+            return tail
 
     def may_hold(self, request_ids: Collection[str]) -> bool:
         """Whether a segment of one of these requests is not yet committed. A batch in the spool may have any."""

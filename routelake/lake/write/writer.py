@@ -1,9 +1,11 @@
 """The writer: checks each append, and hands it to the queue, which fuses and commits in the background."""
 
 import asyncio
+import logging
 import math
 import os
 from collections.abc import Collection
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -13,16 +15,22 @@ from numpy.typing import ArrayLike
 from routelake import validation
 from routelake.errors import InputError
 from routelake.lake.format.commit import NO_REQUEST, Kind
+from routelake.lake.format.hot_objects import HotKeys
+from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.metadata import SegmentMetadata, takes_keywords_of
 from routelake.lake.format.packing import PackedRows
-from routelake.lake.format.segment import build_segment
+from routelake.lake.format.segment import Segment, build_segment
+from routelake.lake.store import Store
 from routelake.lake.write import exit_flush, spool
 from routelake.lake.write.batch_queue import BatchQueue, WriterStats
 from routelake.lake.write.committer import Committer
+from routelake.lake.write.hot_writer import HotWriter
 from routelake.lake.write.limits import Limits
 
 if TYPE_CHECKING:
     from routelake.lake.run import Run
+
+logger = logging.getLogger("routelake")
 
 _ENTRY_BYTES = 2048  # what the Python objects of one entry take, roughly
 
@@ -51,11 +59,13 @@ class Writer:
         self._committer = committer = Committer(*where, limits.max_bytes // 8)
         self._attempt = committer.current_attempt()
         self._queue = BatchQueue(run.name, committer, spool.Spool(folder, *where), limits)
+        self._hot = _hot_writer(run._store, run._manifest, limits)
         exit_flush.watch(self._queue, handle_sigterm)
 
     @property
     def stats(self) -> WriterStats:
-        return self._own_queue().stats()
+        stats = self._own_queue().stats()
+        return replace(stats, hot_puts=self._hot.puts, hot_misses=self._hot.misses) if self._hot else stats
 
     @takes_keywords_of(SegmentMetadata)
     def append(
@@ -74,11 +84,10 @@ class Writer:
             segment = build_segment(manifest, request_id, token_ids, experts, self._source, **metadata)
         except InputError as error:
             raise InputError(f"request {request_id!r}: {error}") from None
-        queue = self._own_queue()
-        if not queue.add(segment, segment.nbytes + _ENTRY_BYTES, block=not self._drops):
+        if not self._add(segment, segment.nbytes + _ENTRY_BYTES, block=not self._drops):
             bare = segment.without_routing("dropped: the writer was full")
-            kept = queue.add(bare, bare.nbytes + _ENTRY_BYTES, block=False, reserve=True)
-            queue.count_dropped(int(segment.rows.valid.sum()), segments=not kept)
+            kept = self._add(bare, bare.nbytes + _ENTRY_BYTES, block=False, reserve=True)
+            self._queue.count_dropped(int(segment.rows.valid.sum()), segments=not kept)
 
     def annotate(self, request_id: str, /, **values: float) -> None:
         """Attach named numbers, such as a reward, to a request, before or after its routing arrives."""
@@ -98,7 +107,13 @@ class Writer:
         ]
         entry = entry | {"annotations": numbers, "captured_at": datetime.now(UTC), "attempt": self._attempt}
         self._committer.manifest_for(entry).version.check(entry)
-        self._own_queue().add(entry, _ENTRY_BYTES, reserve=True)
+        self._add(entry, _ENTRY_BYTES, reserve=True)
+
+    def _add(self, entry: Segment | dict[str, Any], nbytes: int, block: bool = True, reserve: bool = False) -> bool:
+        batch = self._own_queue().add(entry, nbytes, block, reserve)
+        if batch and self._hot and (isinstance(entry, Segment) or entry["kind"] == Kind.ANNOTATION):
+            self._hot.add(entry, batch)
+        return batch is not None
 
     def flush(self, timeout: float | None = None) -> None:
         """Return once all that was appended is committed. If it raises, the data is kept and tried again.
@@ -115,6 +130,8 @@ class Writer:
         """Flush, and tell readers that this writer is done. If it raises, it can be called again."""
         timeout = _checked(timeout)
         self._own_queue().close()
+        if self._hot:
+            self._hot.close()
         self._queue.flush(timeout)
         exit_flush.forget(self._queue)
 
@@ -132,6 +149,14 @@ class Writer:
         if os.getpid() != self._pid:
             raise InputError("this writer was made before a fork: call run.writer() in each process")
         return self._queue
+
+
+def _hot_writer(store: Store, manifest: Manifest, limits: Limits) -> HotWriter | None:
+    if store.hot_tier and manifest.format_version == 1:
+        logger.warning("run %r does not use the hot tier until `routelake upgrade` has been run", manifest.name)
+    elif store.hot_tier:
+        return HotWriter(store.hot_tier, HotKeys.of(store.url, manifest.uid), manifest.shape, limits)
+    return None
 
 
 def _checked(timeout: float | None) -> float:

@@ -1,0 +1,37 @@
+import pytest
+
+import routelake
+from tests import mooncake_server
+from tests.lake.common import SHAPE
+
+# Outside a namespace, test_isolated.py runs these two inside one.
+collect_ignore = ["test_isolated.py"] if mooncake_server.IS_ISOLATED else ["test_answers.py", "test_failures.py"]
+
+
+@pytest.fixture(scope="session")
+def master():
+    with mooncake_server.Master() as master:
+        yield master
+
+
+@pytest.fixture
+def lake(master, tmp_path):
+    return routelake.Lake(tmp_path / "lake", hot_tier=master.url)
+
+
+@pytest.fixture
+def run(lake):
+    return lake.create_run("run", SHAPE)
+
+
+@pytest.fixture
+def cold(run, lake):
+    """The same run, for a process that knows of no tier."""
+    return routelake.Lake(lake.url).run("run")
+
+
+@pytest.fixture
+def writer(run):
+    """It commits only when it is told to."""
+    with run.writer(batch_age=3600) as writer:
+        yield writer
