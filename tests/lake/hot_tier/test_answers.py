@@ -50,9 +50,7 @@ def test_any_id_is_a_key_and_a_request_may_have_no_rows(run, writer):
 
 
 def test_another_process_gets_it_from_a_writers_process_and_so_does_a_fork(run, lake, master, cold):
-    script = (
-        "import routelake, sys; print(routelake.Lake(sys.argv[1]).run('run').get('a').experts.tolist())"
-    )
+    script = "import routelake, sys; print(routelake.Lake(sys.argv[1]).run('run').get('a').experts.tolist())"
     with WriterProcess(run, batch_age=3600) as writer:
         experts = append(writer, "a")
         command = ["env", f"ROUTELAKE_HOT_TIER={master.url}", sys.executable, "-c", script, lake.url]
