@@ -108,7 +108,7 @@ def look(bucket, count=256):
     return [row | {f"{kind}s_of_a_commit": kinds[kind] for kind in ("put", "get", "delete")}]
 
 
-def opening(bucket, sizes=(40, 400)):
+def opening(bucket, sizes=(30, 300)):
     """A new process's `lake.run(name).get(id)`. The run has had a rewind, an upkeep pass after every 10 commits, and
     has an open writer. Each call is held for 50 ms, so that those which are made side by side share a round."""
     lake, rows, rollout = routelake.Lake(url := f"{bucket}/opening"), [], trace()[0]
@@ -119,7 +119,7 @@ def opening(bucket, sizes=(40, 400)):
             writer.append(f"request-{number}", **rollout, step=number // 10)
             writer.flush()
             if number % 10 == 0:
-                run.upkeep().once()
+                run.upkeep().close()
             if number in sizes:
                 for request in (1, number):
                     fresh = routelake.Lake(url)

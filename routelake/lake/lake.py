@@ -9,7 +9,7 @@ from typing import Any, Literal
 from routelake import validation
 from routelake.errors import InputError, NotFoundError, RouteLakeError, StorageError
 from routelake.lake.catalog.each_run import each_run
-from routelake.lake.catalog.manifests import create_manifest, read_manifest, run_folders
+from routelake.lake.catalog.manifests import create_manifest, read_manifest, read_manifest_and_names, run_folders
 from routelake.lake.format import keys
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.run import Run
@@ -86,10 +86,11 @@ class Lake:
 
     def run(self, name: str, *, attempt: int | None = None) -> Run:
         """With `attempt`, the run as that attempt left it, for reading."""
-        manifest = read_manifest(self._store, keys.run_folder(validation.text("a run's name", name)))
+        manifest, names = read_manifest_and_names(self._store, keys.run_folder(validation.text("a run's name", name)))
         if manifest is None or manifest.name != name:
             raise NotFoundError(f"there is no run {name!r} in {self.url}")
         run = Run(self._store, manifest)
+        run._catalog.expect(names)
         return run if attempt is None else run._as_of(attempt)
 
     def runs(self) -> list[Run]:

@@ -193,10 +193,8 @@ class JobHistory:
         ended = max((row["captured_at"] for row in times if steps[row["request_id"]] == kept[-1]), default=None)
         due = old & {row["request_id"] for row in times if row["captured_at"] <= ended}
         due -= {each.request_id for each in self.oracle.segments if not self.oracle.shows(each, self.oracle.attempt)}
-        if self.random.random() < 0.5:
-            report = run.compact(keep_steps=2)
-        else:
-            report = tender(run, keep_steps=2).tend().compacted
+        by_hand = self.random.random() < 0.5
+        report = run.compact(keep_steps=2) if by_hand else tender(run, keep_steps=2).tend().compacted
         gone = set(requests).difference(run.request_ids())
         assert due <= gone <= old
         assert report.expired_requests == len(gone)
@@ -228,9 +226,5 @@ class JobHistory:
         if self.oracle.attempt:
             attempt = self.random.randrange(self.oracle.attempt)
             self.check(self.reopen()[0].run("run", attempt=attempt))
-            if (
-                not self.oracle.torn
-                and not self.oracle.has_expired
-                and "attempt" in routelake.connect.__code__.co_varnames
-            ):
+            if not self.oracle.torn and not self.oracle.has_expired:
                 oracle.assert_views_equal(self.url, SHAPE, self.oracle.requests(attempt), attempt=attempt)

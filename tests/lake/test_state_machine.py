@@ -1,4 +1,4 @@
-"""Random histories of a job that restarts and branches, with upkeep, crashes and faults of the store, against the oracle.
+"""Random histories of a job that restarts and branches, with upkeep, crashes and a faulty store, against the oracle.
 
 Upkeep is cut short, or overtaken by another operation, after any one of its calls to the store.
 """

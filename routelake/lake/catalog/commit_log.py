@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from routelake.errors import FormatError
+from routelake.errors import FormatError, StorageError
 from routelake.lake.catalog.checkpoint_reader import read_checkpoint
 from routelake.lake.catalog.listing import Listing
 from routelake.lake.catalog.manifests import current_manifest
@@ -45,16 +45,21 @@ class Catalog:
         self._state = CatalogState()
         self._lock = PerProcess(new_lock)
         self._warned = False
+        self._earlier_listing: Listing | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Catalog, (self._store, self.manifest, self._limit)
+
+    def expect(self, names: list[str]) -> None:
+        """With a listing from a moment ago, the first look can read the checkpoint while it waits for its own."""
+        self._earlier_listing = Listing.of(names, self._keys)
 
     def refresh(self) -> CatalogState:
         """A state that holds every commit and rewind made before this call."""
         with self._lock():
             was_finished = self._state.finished
             self._catch_up()
-            if self._state.finished and not was_finished:
+            if self._state.finished and not was_finished and self._state.commits:
                 self._catch_up()  # a writer may have been listed just before the last commits that preceded `finish`
             return self._state
 
@@ -67,7 +72,10 @@ class Catalog:
     def _catch_up(self) -> None:
         # gc removes only what a checkpoint covers. So if the newest checkpoint is still the same after we have read
         # the commits, none was removed under us, and a file that was missing is lost.
-        listing = self._list()
+        is_first = not self._state.cursors
+        listing = (
+            parallel_map(operator.call, [self._list, self._read_ahead])[0] if self._earlier_listing else self._list()
+        )
         while True:
             state, failure = self._state, None
             skipped: list[int] = []
@@ -85,10 +93,16 @@ class Catalog:
                 if (attempt := self._highest_attempt(state)) > state.attempt:
                     raise FormatError(f"{self._store.locate(self._keys.attempt(attempt))} is missing or cut short")
                 break
-        if not self._state.cursors:
+        if is_first:
             self._check_nothing_is_lost(state, listing.heads, listing.writers)
         self._follow_upgrade(listing)  # last, so that a manifest of version 1 comes only with commits of version 1
         self._state = state
+
+    def _read_ahead(self) -> Any:
+        earlier, self._earlier_listing = self._earlier_listing, None
+        assert earlier
+        with suppress(FormatError, StorageError):  # the look itself meets it again, if it still matters
+            self._state = self._starting_point(earlier, [])
 
     def _starting_point(self, listing: Listing, skipped: list[int]) -> CatalogState:
         """The newest checkpoint and timeline, read side by side."""

@@ -21,7 +21,12 @@ class Listing:
 
     @classmethod
     def read(cls, store: Store, run_keys: RunKeys) -> "Listing":
-        names = store.list_names(run_keys.area("commits"), run_keys.uid)
+        return cls.of(store.list_names(run_keys.area("commits"), run_keys.uid), run_keys)
+
+    @classmethod
+    def of(cls, names: list[str], run_keys: RunKeys) -> "Listing":
+        """From names in order, among which may be those of deleted runs of the same name."""
+        names = [name for name in names if name.startswith(run_keys.uid)]
         highest = dict(filter(None, map(keys.parse_marker, names)))
         return cls(
             heads=list(filter(None, map(keys.parse_checkpoint, names))),

@@ -49,10 +49,13 @@ def _superseded(entries: pa.Table, timeline: Timeline) -> NDArray[np.bool_]:
     is_segment = among(entries, "kind", [Kind.SEGMENT.value])
     request_ids = entries["request_id"].combine_chunks().dictionary_encode(null_encoding="encode")
     request = np.asarray(request_ids.indices)
-    for attempt in np.unique(attempts[earlier]).tolist():
-        known = is_segment & timeline.until(attempt).holds(attempts, steps)
-        intact = np.zeros(len(request_ids.dictionary), bool)
-        intact[request[known]] = True
-        intact[request[known & hidden]] = False
-        hidden |= earlier & (attempts == attempt) & ~intact[request]
+    first_attempt = np.full(len(request_ids.dictionary), timeline.attempt)
+    np.minimum.at(first_attempt, request[is_segment & ~hidden], attempts[is_segment & ~hidden])
+    lost = np.flatnonzero(is_segment & hidden)
+    hidden |= earlier & (attempts < first_attempt[request])
+    doubtful = np.flatnonzero(earlier & ~hidden & np.isin(request, request[lost]))
+    for attempt in np.unique(attempts[doubtful]).tolist():
+        known = lost[timeline.until(attempt).holds(attempts[lost], steps[lost])]
+        rows = doubtful[attempts[doubtful] == attempt]
+        hidden[rows] = np.isin(request[rows], request[known])
     return hidden

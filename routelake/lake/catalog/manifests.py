@@ -1,11 +1,16 @@
 """Which runs a lake has: finding and reading their manifests."""
 
+import operator
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
-from routelake.errors import FormatError, NotFoundError
+from routelake.errors import FormatError, NotFoundError, StorageError
 from routelake.lake.format import keys
 from routelake.lake.format.manifest import Manifest, lacks_its_end
 from routelake.lake.store import MissingObjectError, Store
+from routelake.lake.threads import parallel_map
 
 _CREATOR_SECONDS = 2  # for which another process may still be putting a manifest
 
@@ -30,6 +35,19 @@ def read_manifest(store: Store, folder: str) -> Manifest | None:
             f"{store.locate(key)} names another run, {found.name!r}: it is damaged, or its folder was renamed"
         )
     return found
+
+
+def read_manifest_and_names(store: Store, folder: str) -> tuple[Manifest | None, list[str]]:
+    """In one round trip. The names are those at the top of the run's commits, or none if they cannot be listed."""
+
+    def list_names() -> list[str]:
+        with suppress(StorageError):
+            return store.list_names(f"commits/{folder}/")
+        return []
+
+    calls: list[Callable[[], Any]] = [partial(read_manifest, store, folder), list_names]
+    manifest, names = parallel_map(operator.call, calls)
+    return manifest, names
 
 
 def create_manifest(store: Store, wanted: Manifest) -> Manifest | None:

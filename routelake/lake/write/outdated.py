@@ -7,12 +7,16 @@ import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import product
 from typing import Any
+
+import pyarrow as pa
 
 from routelake.errors import FormatError
 from routelake.lake.catalog.commit_log import Catalog
+from routelake.lake.catalog.liveness import Entries
 from routelake.lake.format import keys
-from routelake.lake.format.commit import Kind, of_kind
+from routelake.lake.format.commit import EMPTY, Kind, of_kind
 from routelake.lake.format.deletion import Deletion
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.store import MissingObjectError, Store
@@ -60,16 +64,23 @@ class Outdated:
         left = {entry["request_id"] for entry in entries if entry.get("captured_at")}
         if not left:
             return list(entries)
-        newest: dict[tuple[str, str], datetime] = {}
-        for row in self._stored(left, Kind.ANNOTATION, ["annotations"]):
-            made: datetime = row["captured_at"]
-            for name, _ in row["annotations"]:
-                place = row["request_id"], name
-                newest[place] = max(made, newest.get(place, made))
+        stored = self._stored(left)
+        # An id that a rewind has freed stands for another request in each attempt.
+        reused = set(of_kind(stored.superseded, Kind.SEGMENT)["request_id"].to_pylist())
+
+        def place(entry: Entry, name: str) -> tuple[Any, ...]:
+            is_by_attempt = entry["request_id"] in reused or entry["kind"] == Kind.METRIC
+            return entry["request_id"], entry.get("step"), is_by_attempt and entry.get("attempt"), name
+
+        newest: dict[tuple[Any, ...], datetime] = {}
+        for table, kind in product((stored.live, stored.superseded), (Kind.ANNOTATION, Kind.METRIC)):
+            for row in _dated(of_kind(table, kind), ["kind", "step", "attempt", "annotations"]):
+                for key in (place(row, name) for name, _ in row["annotations"]):
+                    newest[key] = max(row["captured_at"], newest.get(key, row["captured_at"]))
 
         def still_newest(entry: Entry) -> list[tuple[str, float]]:
             moment, values = entry["captured_at"], entry["annotations"]
-            return [pair for pair in values if newest.get((entry["request_id"], pair[0]), moment) <= moment]
+            return [pair for pair in values if newest.get(place(entry, pair[0]), moment) <= moment]
 
         return [
             {**entry, "annotations": still_newest(entry)} if entry.get("captured_at") else entry for entry in entries
@@ -79,16 +90,15 @@ class Outdated:
         """The step that each request with a spooled segment had then: its last segment's, there or in the catalog."""
         segments = [entry for entry in entries if entry.get("stop") is not None]
         segments += spooled({entry["request_id"] for entry in entries if entry.get("request_id")})
-        segments += self._stored({entry["request_id"] for entry in segments}, Kind.SEGMENT, ["stop", "final", "step"])
+        stored = self._stored({entry["request_id"] for entry in segments}).live
+        segments += _dated(of_kind(stored, Kind.SEGMENT), ["stop", "final", "step"])
         segments.sort(key=lambda entry: (entry["stop"], entry["final"]))
         return {entry["request_id"]: entry["step"] for entry in segments if entry["captured_at"] <= moment}
 
-    def _stored(self, request_ids: Collection[str], kind: Kind, columns: list[str]) -> list[Entry]:
+    def _stored(self, request_ids: Collection[str]) -> Entries:
         with suppress(FormatError, MissingObjectError):  # a damaged catalog must not keep the spool from draining
-            entries = of_kind(self._catalog.refresh().entries_of(request_ids), kind)
-            rows = entries.select(["request_id", "captured_at", *columns]).to_pylist()
-            return [row for row in rows if row["captured_at"]]
-        return []
+            return self._catalog.refresh().all_entries_of(request_ids)
+        return Entries(EMPTY, EMPTY, EMPTY)
 
     def _deletions_since(self, moment: datetime) -> list[Deletion]:
         listed = self._store.list_keys(self._keys.bookkeeping(keys.DELETES), self._keys.deletions_from(moment))
@@ -103,3 +113,7 @@ class Outdated:
         except (FormatError, MissingObjectError) as error:
             logger.warning("a batch from the spool cannot be checked against a delete: %s", error)
             return None
+
+
+def _dated(entries: pa.Table, columns: list[str]) -> list[Entry]:
+    return [row for row in entries.select(["request_id", "captured_at", *columns]).to_pylist() if row["captured_at"]]

@@ -139,6 +139,28 @@ def test_an_old_spool_stays_in_its_attempt(lake, run, tmp_path, fails):
     assert (len(metrics(run)), len(metrics(abandoned))) == (4, 5)
 
 
+def test_an_old_spool_overrides_no_correction_and_loses_nothing_to_a_namesake(lake, run, tmp_path):
+    def give(value):
+        def work(writer):
+            writer.log(0, loss=value)
+            for request_id in ("s1", "s2"):
+                writer.annotate(request_id, reward=value)
+
+        return work
+
+    folder = left_in_a_spool(lake.url, tmp_path, give(7))
+    with run.writer() as writer:
+        writer.log(0, loss=8)
+    run.rewind(2)
+    put(run, "s2", step=2)
+    with run.writer() as writer:
+        give(9)(writer)
+    run.writer(spool_folder=folder).close()
+    abandoned = lake.run("run", attempt=0)
+    assert [each.annotations["reward"] for each in (*run.get_many(["s1", "s2"]), abandoned.get("s2"))] == [9, 9, 7]
+    assert (metrics(run)[0], metrics(abandoned)[0]) == ((1, 0, "loss", 9), (0, 0, "loss", 8))
+
+
 def test_a_writer_that_is_opened_in_an_outage_belongs_to_the_attempt_of_that_time(lake, run):
     run.rewind(2)
     with outage(lake):

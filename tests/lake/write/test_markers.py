@@ -1,6 +1,7 @@
 """One listing shows every commit, wherever a writer was killed."""
 
 import shutil
+import threading
 
 import pytest
 
@@ -115,6 +116,19 @@ def test_in_version_1_a_look_lists_only_the_writers_that_are_still_open(tmp_path
     commit(committer_of(run := lake.run("wide")))
     run.request_ids()
     assert look(lake, run) == (["list_names", "list_keys", "list_names"], 3)
+
+
+def test_a_first_look_reads_the_checkpoint_beside_its_listing_and_still_sees_what_came_after_the_opening(lake, run):
+    put(run, "a")
+    run.compact()
+    opened, outdated = lake.run("run"), lake.run("run")
+    both_are_waiting = threading.Barrier(2, timeout=60)
+    with failing(lake, lambda *_: both_are_waiting.wait() is None):
+        assert opened._snapshot().state.checkpoint_number == 1
+    put(run, "b")
+    run.compact()
+    lake.gc(grace=0)
+    assert outdated.request_ids() == ["a", "b"]
 
 
 def test_a_catalog_with_a_limit_holds_each_writers_first_commits(lake, run, monkeypatch):
