@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import routelake
-from routelake.lake.format.versions import NEWEST, VERSION_1
-from tests.lake import oracle
+from routelake.lake.format.versions import NEWEST, VERSION_1, VERSION_2
+from tests.lake import oracle, version_2
 from tests.lake.common import SHAPE, files_in, put
 from tests.lake.version_1 import FOLDER, REQUESTS
 
@@ -93,6 +93,18 @@ def test_version_1_is_as_it_was_released():
         assert getattr(VERSION_1, name) == pq.read_schema(next(FOLDER.glob(pattern))), name
     manifest = (FOLDER / "runs/run=wide/run.json").read_bytes()
     assert routelake.Lake(FOLDER).run("wide")._manifest.encode() == manifest
+
+
+def test_version_2_is_as_it_was_released():
+    stored = {
+        "entry": "commits/run=job/*/*",
+        "head": "commits/run=job/*-checkpoint-*",
+        "rollup": "expert_load/run=job/*",
+    }
+    for name, pattern in stored.items():
+        assert getattr(VERSION_2, name) == pq.read_schema(next(version_2.FOLDER.glob(pattern))), name
+    manifest = (version_2.FOLDER / "runs/run=job/run.json").read_bytes()
+    assert routelake.Lake(version_2.FOLDER).run("job")._manifest.encode() == manifest
 
 
 def test_a_commit_that_lacks_a_column_of_version_1_is_damaged(tmp_path):
