@@ -7,8 +7,7 @@ import pyarrow as pa
 
 from routelake.cluster.parts import split_requests
 from routelake.cluster.tasks import on_ray
-from routelake.errors import InputError
-from routelake.lake.internal import Snapshot, snapshot_of, store_of
+from routelake.lake.internal import Snapshot
 from routelake.lake.run import Run
 from routelake.query.connection import connect_snapshots
 from routelake.query.scans import Scan, coactivation_scan, comparison_scan
@@ -25,19 +24,18 @@ def compare(run_a: Run, run_b: Run, per: Literal["layer", "position", "request"]
 
 
 def spread_scan(scan: Scan, runs: list[Run]) -> pa.Table:
-    if len({run.name for run in runs}) < len({(run.name, store_of(run).url) for run in runs}):
-        raise InputError(f"cannot compare runs of two lakes that are both named {runs[0].name!r}")
-    snapshots = list({run.name: snapshot_of(run) for run in runs}.values())
+    scan, snapshots = scan.over(runs)
+    first = next(iter(snapshots.values()))
 
-    def part(request_ids: list[str]) -> list[Snapshot]:
-        return [snapshot.subset(request_ids) for snapshot in snapshots]
+    def part(request_ids: list[str]) -> dict[str, Snapshot]:
+        return {name: snapshot.subset(request_ids) for name, snapshot in snapshots.items()}
 
     with connect_snapshots(part([])) as connection:
         counts = [scan.count(connection)]  # which also finds a bad argument before any task starts
-        counts += on_ray(partial(_count, scan), [part(request_ids) for request_ids in split_requests(snapshots[0])])
+        counts += on_ray(partial(_count, scan), [part(request_ids) for request_ids in split_requests(first)])
         return scan.finish(connection, pa.concat_tables(counts))
 
 
-def _count(scan: Scan, snapshots: list[Snapshot]) -> pa.Table:
+def _count(scan: Scan, snapshots: dict[str, Snapshot]) -> pa.Table:
     with connect_snapshots(snapshots, {"threads": 1}) as connection:  # a task is given one CPU
         return scan.count(connection)
