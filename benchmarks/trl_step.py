@@ -79,13 +79,24 @@ def make_trainer(trainer_class, model, folder, options):
     return trainer, clock
 
 
+def save(rows, options):
+    context = {name: getattr(options, name) for name in ("layers", "rollouts", "prompt_tokens", "sampled_tokens")}
+    context["device"] = torch.cuda.get_device_name() if ON_GPU else "cpu"
+    context["versions"] = " ".join(f"{each.__name__}={each.__version__}" for each in (torch, transformers, trl))
+    if rows:
+        with open(options.output, "w", newline="") as file:
+            writer = csv.DictWriter(file, [*rows[0], *context], lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(row | context for row in rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--rollouts", type=int, default=32, help="in a step")
     parser.add_argument("--prompt-tokens", type=int, default=256)
     parser.add_argument("--sampled-tokens", type=int, default=48)
-    parser.add_argument("--seconds", type=float, default=90, help="after one step of each to warm up")
+    parser.add_argument("--rounds", type=int, default=8, help="of one step each way")
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "trl_step.csv")
     options = parser.parse_args()
     sizes = WIDTH | {"num_hidden_layers": options.layers} | ({} if ON_GPU else TINY)
@@ -96,39 +107,29 @@ def main():
             experts_implementation="grouped_mm",
         )
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"]))
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
         (plain, without), (ours, with_replay) = (
             make_trainer(each, model, folder, options) for each in (trl.GRPOTrainer, GRPOTrainer)
         )
-        order, waits, deadline = [plain, ours], [], None
-        while deadline is None or time.monotonic() < deadline or len(waits) < 3:
-            for trainer in order:
-                torch.manual_seed(len(waits))
+        for number in range(1 + options.rounds):  # the first warms up
+            for trainer in (ours, plain) if number % 2 else (plain, ours):
+                torch.manual_seed(number)
                 trainer.train()
             logged = {name: value for entry in ours.state.log_history for name, value in entry.items()}
             assert logged["routelake/replayed_share"] == 1
-            waits.append(logged["routelake/wait_seconds"])
-            print(f"{without.seconds[-1]:.3f} s without, {with_replay.seconds[-1]:.3f} s with", flush=True)
-            order.reverse()
-            deadline = deadline or time.monotonic() + options.seconds
-    ratios = np.divide(with_replay.seconds, without.seconds)[1:]
-    low, ratio, high = np.percentile(ratios, [25, 50, 75])
-    row = {name: getattr(options, name) for name in ("layers", "rollouts", "prompt_tokens", "sampled_tokens")} | {
-        "pairs": len(ratios),
-        "plain_seconds": f"{statistics.median(without.seconds[1:]):.3f}",
-        "replay_seconds": f"{statistics.median(with_replay.seconds[1:]):.3f}",
-        "ratio": f"{ratio:.4f}",
-        "ratio_p25": f"{low:.4f}",
-        "ratio_p75": f"{high:.4f}",
-        "wait_seconds": f"{statistics.median(waits[1:]):.4f}",
-        "device": torch.cuda.get_device_name() if ON_GPU else "cpu",
-        "versions": " ".join(f"{each.__name__}={each.__version__}" for each in (torch, transformers, trl)),
-    }
-    print(row)
-    with open(options.output, "w", newline="") as file:
-        writer = csv.DictWriter(file, row, lineterminator="\n")
-        writer.writeheader()
-        writer.writerow(row)
+            rows.append(
+                {
+                    "round": number,
+                    "plain_seconds": round(without.seconds[-1], 3),
+                    "replay_seconds": round(with_replay.seconds[-1], 3),
+                    "ratio": round(with_replay.seconds[-1] / without.seconds[-1], 4),
+                    "wait_seconds": round(logged["routelake/wait_seconds"], 3),
+                }
+            )
+            print(rows[-1], flush=True)
+            save(rows[1:], options)
+    print(f"median ratio: {statistics.median(row['ratio'] for row in rows[1:]):.4f}")
 
 
 if __name__ == "__main__":

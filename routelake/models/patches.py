@@ -77,7 +77,7 @@ class _Patches:
             raise InputError(f"this release of {package} is not supported: {kind.__name__} has no {name}")
         if not self._entries:
             self._take("__getstate__", self._owner.__getstate__, self)
-            if _has_deep_copy(type(self._owner)):  # which need not ask for the state, as in a parametrized module
+            if _has_deep_copy(self._owner.__class__):  # which need not ask for the state, as in a parametrized module
                 self._take("__deepcopy__", self._owner.__deepcopy__, self._deep_copy)
         self._entries[name] = [entry]
         method = entry[1](entry[2], original)

@@ -241,7 +241,7 @@ class Replay:
         forcing = self._forcing.pop(branch, None)
         if forcing is not None and forcing.num_rows not in (None, forcing.size[0]):
             raise InputError(f"layer {number} routes {forcing.num_rows} tokens, but {described(self._batch)}")
-        forced = forcing and forcing.forced
+        forced = None if forcing is None else forcing.forced
         if (
             not forcing
             or forced is None
@@ -252,7 +252,7 @@ class Replay:
                 f"layer {number} did not take its routing: {type(branch.routers[0]).__name__} chose its experts "
                 f"without a top-{self._batch.shape.top_k} over [tokens, {self._batch.shape.num_experts}] scores"
             )
-        untouched = ids is forcing.forced and not ids.is_inference() and ids._version == 0
+        untouched = ids is forced and not forced.is_inference() and forced._version == 0
         if not untouched:  # in a recomputation too, for checkpoints that match its operations with the first pass's
             differs = ids.reshape(forcing.recorded.shape) != forcing.recorded.to(ids.device)
             altered = (differs & forcing.valid.to(ids.device)).any()

@@ -204,7 +204,7 @@ class _Call:
 
     def _after_sampling(self, sampled: torch.Tensor, stopped: torch.Tensor) -> None:
         self._stopped.append(stopped)
-        if self._logits is not None:
+        if self._logits is not None and self._temperature is not None:
             logits = self._logits if self._temperature == 1 else self._logits.float() / self._temperature
             logprobs = torch.log_softmax(logits, 1, dtype=torch.float32)
             # A finished sequence's padding may lie outside the vocabulary.

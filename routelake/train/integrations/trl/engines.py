@@ -6,7 +6,7 @@ import json
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -99,7 +99,8 @@ class Colocated(Engine):
             yield
 
     def begin_flush(self) -> None:
-        self._control.flush(wait=False)
+        with suppress(StorageError):  # the writer goes on trying, and the fetch says what is missing
+            self._control.flush(wait=False)
 
 
 class Server(Engine):

@@ -156,7 +156,8 @@ class Training(TrainerCallback):
         inputs, replays = self._inputs, self._settings.replays
         if self._rows is None or internals.is_reference(self._trainer, model) or (inputs is None and not replays):
             return original(model, input_ids, mask, *args, **kwargs)
-        routings, done = self._await(self._rows), []
+        routings = self._await(self._rows)
+        done: list[tuple[Batch, Any]] = []
 
         def forward(**given: Any) -> Any:
             """TRL goes through the rows in order, some at a time."""
