@@ -1,4 +1,4 @@
-"""TRL's GRPO with routing replay, on a CPU: python examples/trl_grpo.py FOLDER
+"""TRL's GRPO with routing replay, on a CPU: python examples/trl_grpo.py [FOLDER]
 
 A small MoE with random weights learns to count. Only the import of the trainer knows of routelake.
 """
@@ -14,6 +14,7 @@ from trl import GRPOConfig
 from routelake.trl import GRPOTrainer  # in place of: from trl import GRPOTrainer
 
 DIGITS = 10
+QUERY = "SELECT step, name, value FROM step_metrics WHERE name IN ('reward', 'routelake/k3_kl') ORDER BY name, step"
 
 
 def make_tokenizer():
@@ -66,13 +67,17 @@ def make_config(folder, **changes):
     return GRPOConfig(folder, **settings | changes)
 
 
-if __name__ == "__main__":
+def main(folder, **changes):
     trainer = GRPOTrainer(
         make_model(),
         reward_funcs=counts_on,
-        args=make_config(sys.argv[1], num_iterations=2),
+        args=make_config(str(folder), num_iterations=2, **changes),
         train_dataset=make_prompts(),
         processing_class=make_tokenizer(),
     )
     trainer.train()
-    print(f'Now try: routelake sql {sys.argv[1]}/_routelake "PIVOT step_metrics ON name USING first(value)"')
+    print(f'Now try: routelake sql {folder}/_routelake "{QUERY}"')
+
+
+if __name__ == "__main__":
+    main(sys.argv[1] if len(sys.argv) > 1 else "trl-grpo")
