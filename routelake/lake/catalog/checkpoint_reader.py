@@ -39,7 +39,7 @@ class Checkpoint:
         )
         indexes = known._indexes if known else {}
         self._indexes: dict[str, id_index.Hashes] = {
-            part.index: indexes[part.index] for part in head.parts if part.index and part.index in indexes
+            part.id_index: indexes[part.id_index] for part in head.parts if part.id_index and part.id_index in indexes
         }
         self._row_group = lru_cache(_CACHED_ROW_GROUPS)(partial(_read_row_group, ParquetFiles(store), head))
 
@@ -117,15 +117,15 @@ class Checkpoint:
             return [file for file in part.files if bisect_left(ids, file.first_id) < bisect_right(ids, file.last_id)]
 
         files = within(wanted)
-        if not files or not part.index:
+        if not files or not part.id_index:
             return files
         is_cheaper = id_index.BYTES_PER_ID * part.entries < 4 * sum(file.size for file in files)  # it needs no decoding
-        if part.index not in self._indexes and is_cheaper and (len(files) > MAX_THREADS or not self._in_a_hurry):
+        if part.id_index not in self._indexes and is_cheaper and (len(files) > MAX_THREADS or not self._in_a_hurry):
             with suppress(FormatError, MissingObjectError):  # the files themselves say the same
-                self._indexes[part.index] = id_index.decode(self._store.get(part.index), part.index)
-        if part.index not in self._indexes:
+                self._indexes[part.id_index] = id_index.decode(self._store.get(part.id_index), part.id_index)
+        if part.id_index not in self._indexes:
             return files
-        return within([wanted[at] for at in np.flatnonzero(id_index.contains(self._indexes[part.index], hashes()))])
+        return within([wanted[at] for at in np.flatnonzero(id_index.contains(self._indexes[part.id_index], hashes()))])
 
     def _reader(self, num_files: int) -> Callable[[str], pa.Table]:
         """Files that pass by once, and are many, would fill the cache for nothing."""

@@ -59,13 +59,13 @@ class Part(NamedTuple):
     files: list[EntriesFile]  # in order of request id. No request lies in two.
     metrics: str | None  # a file of the entries that belong to no request, which add to those of the other parts
     ledger: str
-    index: str | None  # a small part has none
+    id_index: str | None  # a small part has none
     entries: int
     size: int  # of all these files
 
     @property
     def keys(self) -> list[str]:
-        return [*(file.key for file in self.files), *filter(None, (self.metrics, self.ledger, self.index))]
+        return [*(file.key for file in self.files), *filter(None, (self.metrics, self.ledger, self.id_index))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +121,8 @@ class Head:
 
 
 def _part(stored: dict[str, Any]) -> Part:
-    return Part(**stored | {"files": [EntriesFile(**file) for file in stored["files"]]})
+    files, *others = stored.values()
+    return Part([EntriesFile(**file) for file in files], *others)
 
 
 def encode_entries(entries: pa.Table, version: FormatVersion) -> tuple[bytes, list[str], list[str]]:

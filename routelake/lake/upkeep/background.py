@@ -1,5 +1,6 @@
 """Upkeep beside a job, on a thread of its own."""
 
+import atexit
 import logging
 import os
 import threading
@@ -12,6 +13,8 @@ from routelake.lake.store import Store
 from routelake.lake.upkeep.passes import RunUpkeep, Settings, describe
 
 logger = logging.getLogger("routelake")
+
+_EXIT_SECONDS = 5
 
 
 class Upkeep:
@@ -26,6 +29,7 @@ class Upkeep:
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="routelake-upkeep", daemon=True)  # a kill is safe
         self._thread.start()
+        atexit.register(self._end_with_the_process)
 
     def __enter__(self) -> Self:
         return self
@@ -50,7 +54,13 @@ class Upkeep:
         self._stop.set()
         if last_pass:
             self._thread.join()
+            atexit.unregister(self._end_with_the_process)
             self._tend(is_last=True)
+
+    def _end_with_the_process(self) -> None:
+        """A thread that is inside Arrow when the interpreter ends may abort the process, and so change its status."""
+        self._stop.set()
+        self._thread.join(_EXIT_SECONDS)
 
     def _loop(self) -> None:
         while True:

@@ -70,12 +70,12 @@ class Compactor:
             done, num_commits = outcome
             dropped = of_kind(done.dropped, Kind.SEGMENT)
             commits, expired = commits + num_commits, expired + len(dropped["request_id"].unique())
-            saved += done.files_before - done.files_after
+            saved += int(done.files_before - done.files_after)
             self.highest_dropped_step = int(numbers(dropped, "step").max(initial=self.highest_dropped_step))
             if goal.dry_run or not done.leaves_work() or should_stop():
                 self.bytes_in_use, after = done.bytes_in_use(), int(done.files_after)
                 return CompactReport(
-                    commits=commits, files_before=after + int(saved), files_after=after, expired_requests=expired
+                    commits=commits, files_before=after + saved, files_after=after, expired_requests=expired
                 )
             progress, goal = done.progress, replace(goal, rollups_to_check=0)
             del outcome, done, dropped

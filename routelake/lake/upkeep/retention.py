@@ -11,16 +11,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from routelake.lake.catalog.liveness import sort_out
-from routelake.lake.catalog.merge import Flags, Ints, merge
-from routelake.lake.catalog.request_table import summarize
-from routelake.lake.format import commit
-from routelake.lake.format.commit import Kind, among, of_kind
+from routelake.lake.catalog.merge import Flags, Ints
+from routelake.lake.format.commit import Kind, among
 from routelake.lake.format.ledger import COHORT, MINUTE, numbers
 from routelake.lake.format.timeline import Timeline
 from routelake.lake.upkeep import quantities
+from routelake.lake.upkeep.retention_units import RetentionUnits
 from routelake.validation import whole_number
 
 ABANDONED_AFTER = timedelta(days=1)
@@ -124,7 +121,7 @@ class Expiry:
         ended = np.full(len(keys), _NEVER)
         np.maximum.at(ended, group[free], last_at[free])
         order = np.flatnonzero(free)[np.argsort(ended[group[free]], kind="stable")]
-        enough = np.searchsorted(np.cumsum((rows * over)[order]), wanted)
+        enough = int(np.searchsorted(np.cumsum((rows * over)[order]), wanted))
         self._full_until = int(ended[group[order[min(enough, len(order) - 1)]]])
         chosen = free & (ended[group] <= self._full_until) & self._older(self._full_until + 1, last_at, over)
         self._full_steps = set(map(tuple, keys[chosen & ~stepless, :2].tolist()))
@@ -137,76 +134,27 @@ class Expiry:
         _, steps, minutes, _ = np.array(self.cohorts).T
         step, minute = numbers(entries, "step"), numbers(entries, "captured_at") // MINUTE
         stepless = (step < 0) & (minute <= minutes[steps < 0].max(initial=_NEVER))
-        return among(entries, "kind", [Kind.SEGMENT.value]) & (stepless | np.isin(step, steps[steps >= 0]))
+        return np.asarray(among(entries, "kind", [Kind.SEGMENT.value]) & (stepless | np.isin(step, steps[steps >= 0])))
 
     def select(self, entries: pa.Table, spared: Collection[str]) -> tuple[Flags, pa.Array]:
-        """From all entries of some requests: the ones that go, and the ids that the current timeline loses.
-
-        An id may stand for a live request and for superseded ones. Each is judged apart, but a live request stays for
-        as long as an abandoned attempt's goes on from it.
-        """
-        ids = entries["request_id"].combine_chunks().dictionary_encode()
-        request, attempt = np.asarray(ids.indices, np.int64), np.maximum(numbers(entries, "attempt"), 0)
-        is_segment = among(entries, "kind", [Kind.SEGMENT.value])
-        live = np.zeros(len(entries), bool)
-        numbered = entries.append_column("row", pa.array(np.arange(len(entries))))
-        live[numbers(sort_out([numbered], self.timeline).live, "row")] = True
-
-        # A unit is what goes together: an id's live entries, or its superseded ones of one attempt.
-        codes, unit = np.unique(request << 32 | np.where(live, 0, attempt + 1), return_inverse=True)
-        unit_request, unit_live = codes >> 32, codes & 0xFFFFFFFF == 0
-        rows = np.flatnonzero(is_segment)
-        rows = rows[np.lexsort((numbers(entries, "final")[rows], numbers(entries, "stop")[rows], unit[rows]))]
-        last = np.full(len(codes), -1)
-        last[unit[rows]] = rows
-
-        def over_units(reduce: np.ufunc, values: Ints, initial: int) -> Ints:
-            results = np.full(len(codes), initial)
-            reduce.at(results, unit[rows], values[rows])
-            return results
-
-        times, step = numbers(entries, "captured_at"), numbers(entries, "step")[last]
-        first_at, last_at = over_units(np.minimum, times, _ALWAYS), over_units(np.maximum, times, _NEVER)
-        requests = summarize(merge(of_kind(entries.filter(live), Kind.SEGMENT)), commit.EMPTY)
-        of_request = np.searchsorted(codes, _codes(requests, ids.dictionary) << 32)
-        over = np.ones(len(codes), bool)
-        over[of_request], step[of_request] = (
-            (numbers(requests, "complete") > 0) | self._finished,
-            numbers(requests, "step"),
+        """From all entries of some requests: the ones that go, and the ids that the current timeline loses."""
+        units = RetentionUnits(entries, self.timeline)
+        step, last_at, over = units.step, units.last_at, units.complete | ~units.live | self._finished
+        free = units.have_segments & ~units.among(spared)
+        due = (units.live & self._by_steps(step, units.first_at, last_at, over)) | self._older(
+            self._before, last_at, over
         )
-
-        free = (last >= 0) & ~among(pa.table({"id": ids.dictionary}), "id", spared)[unit_request]
-        due = free & (
-            (unit_live & self._by_steps(step, first_at, last_at, over)) | self._older(self._before, last_at, over)
-        )
+        due &= free
         for_size = free & ~due & self._older(self._full_until + 1, last_at, over)
-        places = zip(attempt[last[for_size]].tolist(), step[for_size].tolist(), strict=True)
+        places = zip(units.attempt[for_size].tolist(), step[for_size].tolist(), strict=True)
         due[for_size] = [place in self._full_steps for place in places]
         if self._stepless_rows:
-            lengths = over_units(np.add, numbers(entries, "stop") - numbers(entries, "start"), 0)
             order = np.flatnonzero(for_size & (step < 0))
             order = order[np.argsort(last_at[order], kind="stable")]
-            due[order[: np.searchsorted(np.cumsum(lengths[order]), self._stepless_rows) + 1]] = True
-
-        # By id: the highest attempt whose superseded segments stay, and the highest whose go.
-        staying, going = (np.full(len(ids.dictionary), -1) for _ in range(2))
-        for highest, chosen in ((staying, ~due), (going, due)):
-            np.maximum.at(
-                highest, request[is_segment & ~live & chosen[unit]], attempt[is_segment & ~live & chosen[unit]]
-            )
-        due &= ~unit_live | (over_units(np.minimum, attempt, _ALWAYS) > staying[unit_request])
-        goes = due[unit] | (~is_segment & ~live & (attempt <= going[request]))
-        has_segments = np.bincount(request[is_segment & ~goes], minlength=len(ids.dictionary)) > 0
-        has_lost = np.bincount(request[goes], minlength=len(ids.dictionary)) > 0
-        goes |= (has_lost & ~has_segments)[request] & ~live
-        goes &= ~among(entries, "kind", [Kind.DELETE.value])  # its target has yet to arrive
-        return goes, ids.dictionary.take(unit_request[due & unit_live])
+            due[order[: np.searchsorted(np.cumsum(units.rows[order]), self._stepless_rows) + 1]] = True
+        return units.dropping(due)
 
     @property
     def takes_all(self) -> bool:
         """Whether a request of these cohorts that `select` leaves is one that cannot go."""
         return not self._stepless_rows
-
-
-def _codes(requests: pa.Table, ids: pa.Array) -> Ints:
-    return np.asarray(pc.index_in(requests["request_id"], ids).to_numpy(), np.int64)

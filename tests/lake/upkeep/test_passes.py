@@ -84,7 +84,7 @@ def test_a_pass_reads_nothing_old_and_lists_no_data(small_parts):
     lake, run = new_run()
     write(run, range(4), each=50)
     tend(run)
-    old = set(stored(lake)) - {head_of(run).parts[0].ledger, head_of(run).parts[0].index}
+    old = set(stored(lake)) - {head_of(run).parts[0].ledger, head_of(run).parts[0].id_index}
     write(run, [4], each=4, prefix="s1-2")  # in the midst of the old ids
     with calls_to(lake) as calls:
         assert tend(run).compacted.commits == 2
@@ -132,7 +132,7 @@ def test_a_head_that_came_too_late_to_count_costs_no_file():
     assert (steps_of(run), run.verify().ok) == ([0, 1, 2], True)
 
 
-@pytest.mark.parametrize("aid", ["ledger", "index"])
+@pytest.mark.parametrize("aid", ["ledger", "id_index"])
 def test_a_damaged_ledger_or_index_costs_nothing(small_parts, aid):
     lake, run = new_run()
     write(run, range(3), each=9)
