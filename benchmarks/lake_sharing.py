@@ -16,7 +16,7 @@ from routelake.lake.internal import store_of
 
 SAMPLES, PROMPT, RESPONSE = 16, 8000, 200
 TURNS, TURN = 64, 200
-CPU_ROUNDS = 7
+CPU_ROUNDS = 15
 
 
 def unique_rows():

@@ -1,12 +1,11 @@
 """64 bits for each block of a segment's rows, by which a writer knows rows again without keeping them.
 
-They are sums of products with random keys. Each half of a word gets a key of its own, since a product modulo 2^64 keeps
-little of its factor's high bits. Two blocks that differ get the same sum with a chance of 2^-64, times 2 for each low
-bit that all their differing halves have in common.
+They are sums of products with random odd keys. A word's high half gets a second key, since a product modulo 2^64 keeps
+little of its factor's high bits. Two blocks that differ get the same sum with a chance of about 2^-63, times 2 for
+each low bit in which all their halves agree. That is 2^-32 at worst.
 """
 
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,12 +25,15 @@ def of_rows(segment: Segment) -> Prints:
     words, valid = segment.rows.words, segment.rows.valid[:size]
     prints = np.zeros(size, np.int64)
     if valid.any():
+        low, high = _keys(len(words), seed=0)
         step = max(_WORDS_AT_ONCE // len(words), 1024)
         for first in range(0, size, step):
             stop = min(first + step, size)
-            prints[first:stop] = _sums(words[:, first:stop], seed=0)
+            some = words[:, first:stop]
+            prints[first:stop] = np.einsum("c,cr->r", low, some) + np.einsum("c,cr->r", high, some >> 32)
         prints *= valid  # the words of missing rows are undefined
-    prints += _sums(np.stack([segment.token_ids[:size], segment.versions[:size], valid]), seed=1)
+    token_key, version_key = _keys(1, seed=1)
+    prints += segment.token_ids[:size] * token_key + segment.versions[:size] * version_key
     return _by_block(prints)
 
 
@@ -48,15 +50,10 @@ def _whole_blocks(segment: Segment) -> int:
     return segment.info.num_rows // BLOCK_ROWS * BLOCK_ROWS
 
 
-def _sums(columns: NDArray[Any], seed: int) -> Prints:
-    low, high = _keys(len(columns), seed)
-    return np.asarray(np.einsum("c,cr->r", low, columns) + np.einsum("c,cr->r", high, columns >> 32))
-
-
 def _by_block(values: Prints) -> Prints:
-    return np.asarray(values.reshape(-1, BLOCK_ROWS) @ (_keys(BLOCK_ROWS, seed=2)[0] | 1))
+    return np.asarray(values.reshape(-1, BLOCK_ROWS) @ _keys(BLOCK_ROWS, seed=2)[0])
 
 
 @lru_cache(16)
 def _keys(count: int, seed: int) -> NDArray[np.int64]:
-    return np.random.default_rng(seed).integers(-(2**63), 2**63, (2, count), np.int64)
+    return np.random.default_rng(seed).integers(-(2**63), 2**63, (2, count), np.int64) | 1

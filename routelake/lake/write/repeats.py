@@ -58,8 +58,9 @@ class Repeats:
 
     def __init__(self, store: Store, manifest: Manifest, max_bytes: int) -> None:
         self.lock = threading.RLock()
-        self._turns = ResentTurns(max_bytes // 4)
-        self._prefixes = SharedPrefixes(manifest.shape, max_bytes - max_bytes // 4)
+        for_prefixes = max_bytes * 3 // 4 if manifest.share_prefixes else 0
+        self._turns = ResentTurns(max_bytes - for_prefixes)
+        self._prefixes = SharedPrefixes(manifest.shape, for_prefixes)
         self._removals = Removals(store, manifest.keys)
 
     def lay_out(self, manifest: Manifest, segments: list[Segment], ahead: bool) -> BatchLayout:

@@ -104,8 +104,8 @@ def test_after_a_delete_the_next_turn_is_whole_and_the_one_after_is_cut(run, how
     assert_holds(run, {"agent": [SECOND, third]})
 
 
-def test_after_retention_the_next_turn_is_whole(run):
-    other = rollout(10, step=1)
+def test_after_retention_the_next_turn_is_whole(lake_url):
+    run, other = new_run(lake_url), rollout(10, step=1)
     with run.writer() as writer:
         send(writer, FIRST)
         commit(run, other=other)
