@@ -3,7 +3,7 @@
 import logging
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -178,13 +178,14 @@ class Catalog:
             wanted.sort(key=lambda place: place[::-1])
             room -= sum(len(item.entries) for item in state.commits)
         while done < len(wanted) and room > 0:
-            largest = max((len(item.entries) for item in commits), default=room)
-            count = len(wanted) if room == math.inf else int(min(room // largest + 1, _COMMITS_AT_ONCE))
-            some = wanted[done : done + count]
-            commits += (read := self._read_commits(some, last))
-            done, room = done + len(some), room - sum(len(item.entries) for item in read)
-            if any(Kind.INHERIT in item.kinds for item in read):
-                room = math.inf  # a child must be seen before its deleted parent goes
+            for item in self._read_commits(wanted[done : None if room == math.inf else done + _COMMITS_AT_ONCE], last):
+                done += 1
+                if item:
+                    commits.append(item)
+                    # A child must be seen before its deleted parent goes.
+                    room = math.inf if Kind.INHERIT in item.kinds else room - len(item.entries)
+                if room <= 0:
+                    break
         return state.after(commits, partial=done < len(wanted)), not unmarked and len(commits) == done
 
     def _last_listed(self, state: CatalogState, writers: list[str]) -> dict[str, int]:
@@ -200,8 +201,10 @@ class Catalog:
             found = [key for listing in parallel_map(list_writer, writers) for key in listing]
         return dict(filter(None, map(keys.parse_commit, found)))
 
-    def _read_commits(self, commit_ids: list[tuple[str, int]], last: Mapping[str, int]) -> list[Commit]:
-        """Decoded on this thread. That is no slower, and many threads' entries would pin memory in each one's heap."""
+    def _read_commits(self, commit_ids: list[tuple[str, int]], last: Mapping[str, int]) -> Iterator[Commit | None]:
+        """Each commit, or None if it does not count yet. It is decoded when asked for, and on this thread: many
+        threads' entries would pin memory in each one's heap.
+        """
 
         def fetch(place: tuple[str, int]) -> bytes | None:
             try:
@@ -211,18 +214,18 @@ class Catalog:
                     raise
                 return None  # its marker comes first
 
-        commits = []
         for place, data in zip(commit_ids, parallel_map(fetch, commit_ids), strict=True):
             key = self._keys.commit(*place)
             if data is None:
+                yield None
                 continue
             if place[1] == last[place[0]] and is_unfinished(self._store, data):
                 if not exists(self._store, self._keys.seal(*place)):
                     self._warn_once(key)
+                    yield None
                     continue
                 data = self._store.get(key)  # its put has returned, so if it is not whole now, it is damaged
-            commits.append(commit.decode(*place, data, self._store.locate(key)))
-        return commits
+            yield commit.decode(*place, data, self._store.locate(key))
 
     def _warn_once(self, unfinished: str) -> None:
         if not self._warned:

@@ -5,7 +5,7 @@ import pytest
 
 import routelake
 from routelake.lake.upkeep import compaction_round
-from tests.lake.common import put, rows, tokens
+from tests.lake.common import calls_to, put, rows, tokens
 from tests.lake.upkeep.common import ago, new_run, steps_of, stored, tend, write
 
 
@@ -123,6 +123,19 @@ def test_the_load_of_dropped_steps_cannot_fill_a_limit_of_size():
     load = routelake.connect(lake).sql("SELECT DISTINCT step FROM expert_load ORDER BY step").fetchall()
     assert 1 < len(load) < 16
     assert (load[-1], run.verify().ok) == ((15,), True)
+
+
+def test_a_round_takes_a_bounded_share_of_a_backlog_of_small_and_large_commits(monkeypatch):
+    monkeypatch.setattr(compaction_round, "ENTRIES_IN_MEMORY", 10)
+    _, run = new_run()
+    with run.writer() as writer:
+        for step, each in enumerate([1, 9, 9, 9, 9]):
+            for number in range(each):
+                writer.append(f"{step}-{number}", tokens(2), rows(1))
+            writer.flush()
+    with calls_to(run) as calls:
+        tend(run)
+    assert len([key for method, key, _ in calls if method == "put_if_absent" and "checkpoint" in key]) >= 3
 
 
 def test_more_than_fits_in_memory_is_dropped_in_rounds(monkeypatch):
