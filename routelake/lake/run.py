@@ -10,6 +10,7 @@ from routelake.errors import InputError, NotFoundError
 from routelake.lake.catalog import rewinds
 from routelake.lake.catalog.commit_log import Catalog
 from routelake.lake.catalog.manifests import current_manifest
+from routelake.lake.catalog.state import CatalogState
 from routelake.lake.format.commit import Kind, of_kind
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.read.hot_snapshot import read_when_complete
@@ -249,7 +250,9 @@ class Run:
         return verify(lambda: Run(self._store, self._manifest)._snapshot(), run_tasks)
 
     def _snapshot(self) -> Snapshot:
-        state = self._catalog.refresh()
+        return self._snapshot_of(self._catalog.refresh())
+
+    def _snapshot_of(self, state: CatalogState) -> Snapshot:
         state = state if self._shown_attempt is None else state.as_of(self._shown_attempt)
         return Snapshot(self._store, self._manifest, self._fetcher, state)
 
@@ -267,7 +270,8 @@ class Run:
     def _read_when_complete(
         self, ids: list[str], timeout: float, read: Callable[[Snapshot], Result], missing_ok: bool = False
     ) -> Result:
-        return read_when_complete(self._store, self._manifest, self._snapshot, ids, timeout, read, missing_ok)
+        known = self._snapshot_of(self._catalog.known)
+        return read_when_complete(known, self._snapshot, ids, timeout, read, missing_ok)
 
     def _read(self, read: Callable[[Snapshot], Result]) -> Result:
         return self._snapshot().surviving_gc(read)

@@ -18,6 +18,10 @@ Result = TypeVar("Result")
 
 MAX_THREADS = 16
 
+# For the environment of our own processes, in which rows come and go in pieces of megabytes. By default glibc hands
+# each piece back, and the next is faulted in anew.
+KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TOP_PAD_": str(64 << 20)}
+
 
 class PerProcess(Generic[Result]):
     """Call it for this process's own `make()`. Neither a fork nor a pickle hands that on."""

@@ -54,6 +54,11 @@ class Catalog:
         """With a listing from a moment ago, the first look can read the checkpoint while it waits for its own."""
         self._earlier_listing = Listing.of(names, self._keys)
 
+    @property
+    def known(self) -> CatalogState:
+        """As of the last look."""
+        return self._state
+
     def refresh(self) -> CatalogState:
         """A state that holds every commit and rewind made before this call."""
         with self._lock():

@@ -2,8 +2,9 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from routelake.errors import FormatError
 from routelake.lake.format.hot_objects import Place, Record, decode_record
@@ -19,22 +20,30 @@ class NotCommittedError(FormatError):
     """Rows have left the hot tier before they reached the lake."""
 
 
-def fill_from_tier(url: str | None, pieces: Iterable[Piece], word_columns: Sequence[str]) -> list[Piece]:
-    """Fill those whose records the tier has, and return the others, each with its token file."""
-    left: list[Piece] = []
-    by_record: dict[tuple[str, int], list[tuple[Place, Piece]]] = defaultdict(list)
-    for piece in pieces:
-        if place := Place.parse(piece.file.file):
-            by_record[place.record, place.record_size].append((place, piece))
-        else:
-            left.append(piece)
-    keys, sizes = [key for key, _ in by_record], [size for _, size in by_record]
-    found = hot_client(url).get(keys, sizes) if url else [b""] * len(keys)
-    for key, data, held in zip(keys, found, by_record.values(), strict=True):
+def read_records(url: str | None, sizes: Mapping[str, int]) -> Iterator[tuple[str, Record | None]]:
+    """For each of these keys, a few at a time. None if it is absent or damaged."""
+    found = hot_client(url).get(list(sizes), list(sizes.values())) if url and sizes else [b""] * len(sizes)
+    for key, data in zip(sizes, found, strict=True):
         record = decode_record(key, data)
         if data and not record:
-            logger.warning("request %r fails its checksum in the hot tier, so the lake is read", held[0][1].request_id)
-        for place, piece in held:
+            logger.warning("%s fails its checksum in the hot tier, so the lake is read", key)
+        yield key, record
+
+
+def fill_from_tier(
+    url: str | None, fetched: Mapping[str, Record | None], pieces: Iterable[Piece], word_columns: Sequence[str]
+) -> list[Piece]:
+    """Fill those whose records are `fetched` or in the tier, and return the others, each with its token file."""
+    left: list[Piece] = []
+    by_record: dict[str, list[tuple[Place, Piece]]] = defaultdict(list)
+    for piece in pieces:
+        if place := Place.parse(piece.file.file):
+            by_record[place.record].append((place, piece))
+        else:
+            left.append(piece)
+    sizes = {key: held[0][0].record_size for key, held in by_record.items() if key not in fetched}
+    for key, record in chain(((key, fetched[key]) for key in by_record if key in fetched), read_records(url, sizes)):
+        for place, piece in by_record[key]:
             if record:
                 _fill(piece, record, piece.row - place.segment_row + place.start - record.start, word_columns)
             elif place.file:

@@ -3,9 +3,10 @@
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from types import MappingProxyType
 
 import pyarrow as pa
 
@@ -13,6 +14,7 @@ from routelake.errors import FormatError
 from routelake.lake.catalog.parquet_files import ParquetFiles
 from routelake.lake.format import parquet
 from routelake.lake.format.footer import Footer
+from routelake.lake.format.hot_objects import Record
 from routelake.lake.format.token_file import ROW_GROUP_TOKENS, TokenFile
 from routelake.lake.read.hot_pieces import fill_from_tier
 from routelake.lake.read.piece import Piece, distribute
@@ -45,6 +47,8 @@ class _Job:
 
 
 class Fetcher(ParquetFiles):
+    hot_records: Mapping[str, Record | None] = MappingProxyType({})  # that one read has fetched ahead
+
     @property
     def store(self) -> Store:
         return self._store
@@ -52,7 +56,7 @@ class Fetcher(ParquetFiles):
     def fill(self, pieces: Iterable[Piece], word_columns: Sequence[str] = (), all_layers: bool = False) -> None:
         """Rows that several pieces name are fetched and decoded once."""
         by_file: dict[TokenFile, list[Piece]] = defaultdict(list)
-        for piece in fill_from_tier(self._store.hot_tier, pieces, word_columns):
+        for piece in fill_from_tier(self._store.hot_tier, self.hot_records, pieces, word_columns):
             by_file[piece.file].append(piece)
 
         def begin(file: TokenFile) -> list[_Job]:

@@ -16,7 +16,7 @@ from typing import Any
 
 from routelake.lake.store import mooncake_process
 from routelake.lake.store.hot_address import HotAddress
-from routelake.lake.threads import PerProcess
+from routelake.lake.threads import KEEP_HEAP, PerProcess
 
 logger = logging.getLogger("routelake")
 
@@ -28,6 +28,8 @@ _CALL_BYTES = 32 << 20
 _CALL_KEYS = 512
 _GIVE_UP_SECONDS = 60.0  # on a client that neither starts nor fails
 _FIRST_BACKOFF, _MAX_BACKOFF = 1.0, 30.0
+
+_SETTINGS = {"MC_STORE_CLIENT_SETUP_RETRIES": "3", **KEEP_HEAP}
 
 _clients: "PerProcess[dict[tuple[str, bool], HotClient]]" = PerProcess(dict)
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -133,7 +135,7 @@ class _Process:
                 stdout=subprocess.DEVNULL,
                 stderr=None if "MC_LOG_LEVEL" in os.environ else subprocess.DEVNULL,  # it logs every miss
                 pass_fds=[theirs.fileno()],
-                env={"MC_STORE_CLIENT_SETUP_RETRIES": "3", **os.environ, "PYTHONPATH": paths},
+                env=_SETTINGS | dict(os.environ, PYTHONPATH=paths),
                 start_new_session=True,
             )
         self._send((address.master, address.port, address.protocol, address.device, lends * address.memory_mib << 20))

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Self
 
 from routelake.errors import InputError, StorageError
+from routelake.lake.threads import KEEP_HEAP
 from routelake.lake.write.batch_queue import WriterStats
 from routelake.lake.write.channel import BROKEN, Channel, pack, unpack
 from routelake.lake.write.writer import Writer
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
 
 # The first process only forks and exits, so the writer's is nobody's child: engines stop by killing their descendants.
 _START = "import os; os.fork() and os._exit(0); from routelake.lake.write.writer_server import main; main()"
-# Rows and files come and go in pieces of megabytes. By default glibc hands each back, and the next is faulted in anew.
-_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TOP_PAD_": str(64 << 20)}
 _STATS_SECONDS = 0.5  # after this, `stats` gives the last figures that it had
 _EXIT_SECONDS = 25.0  # how long our exit waits for the process, which then goes on alone
 
@@ -59,7 +58,7 @@ class WriterProcess:
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     pass_fds=shared,
-                    env=_ALLOCATOR | dict(os.environ, PYTHONPATH=paths),
+                    env=KEEP_HEAP | dict(os.environ, PYTHONPATH=paths),
                     start_new_session=True,  # out of reach of signals to the engine's process group, such as Ctrl-C
                 )
             self.pid = self._call("open", run, **options)

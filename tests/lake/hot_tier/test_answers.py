@@ -15,6 +15,7 @@ import pytest
 import routelake
 from routelake import ConflictError, ModelShape, NotFoundError, StorageError
 from routelake.capture import WriterProcess
+from routelake.lake.read import hot_snapshot
 from routelake.lake.write import hot_writer
 from tests.lake.common import ODD_TEXTS, SHAPE, calls_to, failing, rows, tokens
 from tests.lake.hot_tier.common import answer, append, client_of, keys_of, records_of
@@ -81,6 +82,20 @@ def test_a_waiting_reader_wakes_when_the_request_is_put(run, writer):
     appending.start()
     assert_rows(run.get("a", timeout=60), rows(5))
     appending.join()
+
+
+def test_a_read_that_is_too_large_to_fetch_ahead_gives_the_same(run, writer, monkeypatch):
+    monkeypatch.setattr(hot_snapshot, "_PREFETCH_BYTES", 0)
+    first, _ = append(writer, "a", 6), append(writer, "a", 10, seed=1)
+    client_of(run).remove(records_of(run, "a")[1:])
+    assert_rows(run.get("a"), first)
+
+
+def test_the_docs_example_runs(master, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[3] / "docs" / "hot-tier.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(page.split("```python")[1].split("```")[0].replace("mooncake://127.0.0.1:50051", master.url))
+    assert "2 valid, complete=True" in capsys.readouterr().out
 
 
 def test_a_later_turn_counts_though_its_writer_has_no_tier(run, cold, writer):
