@@ -68,7 +68,11 @@ class JobHistory:
         pick = self.random
         stop = pick.randint(1, 12)
         written = self.written(stop, pick.choice([0, pick.randrange(stop)]), pick.random() < 0.85)
-        return Segment(pick.choice(PIECED), self.oracle.attempt, written)
+        return Segment(request_id := pick.choice(PIECED), self.oracle.attempt, self.placed(request_id, written))
+
+    def placed(self, request_id, written):
+        """Version 1 drops hidden rows with no thought of a rewind, so there a request keeps to one step."""
+        return written if self.is_upgraded else replace(written, step=PIECED.index(request_id) % STEPS)
 
     def a_writer(self):
         """And the attempt of what it is to write: its own, or the newest, as an engine is told it."""
@@ -97,7 +101,8 @@ class JobHistory:
         steps = sorted(self.random.choices(range(STEPS), k=3), reverse=self.random.random() < 0.2)
         plain = {"prompt_tokens": 2, "logprobs": (None,) * 16}
         turns = (self.written(stop, step=step, **plain) for stop, step in zip(stops, steps, strict=True))
-        self.commit(lambda _: [(request_id, replace(turn, logprobs=turn.logprobs[: turn.stop])) for turn in turns])
+        turns = [self.placed(request_id, replace(turn, logprobs=turn.logprobs[: turn.stop])) for turn in turns]
+        self.commit(lambda _: [(request_id, turn) for turn in turns])
 
     def free_ids(self, attempt):
         free = [request_id for request_id in WHOLE if self.oracle.is_free(request_id, attempt)]

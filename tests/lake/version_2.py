@@ -26,7 +26,7 @@ def sample(number, **changes):
 
 
 def child(step, parent, segments, start):
-    token_ids = segments[-1].token_ids[:start] + (7, 8, 9, step)
+    token_ids = (*segments[-1].token_ids[:start], 7, 8, 9, step)
     history = tuple(oracle.merged(segments)[:start])
     return turn(step, start + 4, start, token_ids=token_ids, parent=parent, inherited=history)
 
