@@ -11,7 +11,7 @@ from routelake.lake.catalog.each_run import RUN_FAULTS, ByRun, each_run
 from routelake.lake.catalog.manifests import is_deleted
 from routelake.lake.catalog.merge import NO_TOKEN_IDS, Merged, column
 from routelake.lake.catalog.references import whole_segments
-from routelake.lake.catalog.state import CatalogState
+from routelake.lake.catalog.state import CatalogState, named_requests
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.lake import Lake
 from routelake.lake.read.fetching import read_plans
@@ -62,6 +62,7 @@ __all__ = [
     "lake_upkeep",
     "locally",
     "manifest_of",
+    "named_requests",
     "plans_of",
     "read_plans",
     "read_runs",

@@ -5,18 +5,23 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from routelake.lake.internal import Snapshot
+from routelake.lake.internal import Snapshot, named_requests
 
 
 class Changes(NamedTuple):
-    named: set[str] | None  # the requests that commits have named since; None if any may have changed
-    present: pa.Array | None  # the ids of all requests, where some may have gone without a commit that names them
+    named: set[str] | None  # the requests that may have changed; None if any may
+    present: pa.Array | None = None  # the ids of all requests, where some may have gone without being named
+    checkpointed: bool = True  # then `named` may lack the branches of the requests in it
 
 
 def changes_since(earlier: Snapshot | None, snapshot: Snapshot) -> Changes:
     goes_on = earlier is not None and earlier.state.attempt == snapshot.state.attempt
-    if earlier and goes_on and (named := snapshot.changed_since(earlier)) is not None:
-        return Changes(named, None)
+    if earlier and goes_on:
+        if (named := snapshot.changed_since(earlier)) is not None:
+            return Changes(named, checkpointed=False)
+        checkpoint = snapshot.state.checkpoint
+        if checkpoint and (named := checkpoint.changed_since(earlier.state.checkpoint)) is not None:
+            return Changes(named | named_requests([*earlier.state.commits, *snapshot.state.commits]))
     entries = snapshot.state.everything.live
     present = entries["request_id"].drop_null().unique()
     if not (earlier and goes_on):

@@ -122,8 +122,8 @@ class ReadyRequests:
     def _catch_up(self, snapshot: Snapshot) -> list[str]:
         """It costs what is new, not the run or the backlog. All reads come first, so one that fails changes nothing."""
         wanted = self._wanted
-        changed, present = changes_since(self._snapshot, snapshot)
-        if changed is not None and present is not None:
+        changed, present, checkpointed = changes_since(self._snapshot, snapshot)
+        if changed is not None and checkpointed:
             changed |= self._open_branches
         merged, found = (snapshot.merged, snapshot.requests) if changed is None else snapshot.lookup(changed)
         requests = wanted.selection.apply(snapshot, merged, found, open_too=wanted.keep_episodes)
@@ -141,7 +141,10 @@ class ReadyRequests:
         conflicts = conflicts_among(snapshot, requests.take(pa.array(compared, pa.int64())))
 
         conflicts |= self._conflicts.intersection(arrivals[row].request_id for row in set(own).difference(compared))
-        if present is not None:
+        if present is None:
+            done = [request_id for request_id in changed or () if request_id in self._done]
+            forgotten += _absent(done, found["request_id"].combine_chunks())
+        else:
             forgotten += _absent(list(self._done), present)
         gone = _absent(list(self._backlog), present) if present is not None else []
         for request_id in list(self._backlog) if changed is None else [*changed, *gone]:

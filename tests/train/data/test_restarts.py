@@ -1,6 +1,7 @@
 """Loaders and their saved states across rewinds, reused ids and releases."""
 
 import json
+import random
 from itertools import islice
 
 import pytest
@@ -112,6 +113,37 @@ def test_a_followers_state_shrinks_with_the_run():
     assert ids_of(islice(batches, 1)) == ["a"]
     run.compact(keep_steps=1)
     assert ids_of(islice(batches, 1)) == follower.state_dict()["done"] == ["c"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_follower_yields_each_rollout_once_whatever_happens_to_the_run(seed):
+    run, draw = new_run(), random.Random(seed)
+    write(run, " ".join(f"old{number}" for number in range(200)), 0, 2)  # so that upkeep leaves the oldest part alone
+    follower = Follower(run, steps=range(1, 4), timeout=0)
+    batches, live, due = iter(follower), {}, set()
+    for length in range(2, 40):
+        name, step, event = draw.choice("abcdef"), draw.randint(1, 3), draw.random()
+        if name not in live:
+            write(run, name, step, length)
+            live[name] = step, length
+            due.add((name, length))
+        elif event < 0.8:
+            run.delete([name])
+            del live[name]
+        else:
+            run.rewind(step)
+            live = {name: kept for name, kept in live.items() if kept[0] < step}
+        due &= {(name, length) for name, (_, length) in live.items()}
+        if draw.random() < 0.3:
+            run.upkeep().close()
+        if draw.random() < 0.05:
+            state, follower = follower.state_dict(), Follower(run, steps=range(1, 4), timeout=0)
+            follower.load_state_dict(state)
+            batches = iter(follower)
+        if due and draw.random() < 0.4:
+            due.remove(*seen(islice(batches, 1)))
+    run.finish()
+    assert sorted(seen(batches)) == sorted(due)
 
 
 def test_a_followers_state_of_the_first_release_resumes():
