@@ -58,7 +58,10 @@ def plan_joins(
     """The sets of files that become one each. `files` is a ledger's, and `room` the bytes that they may take."""
     sizes, shares, marks = numbers(files, "file_size"), live_shares(files), numbers(files, "mark")
     row_bytes = 8 * shape.num_moe_layers * packing.words_per_layer(shape) + 17
-    memory, segments = np.minimum(numbers(files, "extent"), numbers(files, "rows")) * row_bytes, numbers(files, "segments")
+    memory, segments = (
+        np.minimum(numbers(files, "extent"), numbers(files, "rows")) * row_bytes,
+        numbers(files, "segments"),
+    )
     small = compact_tokens.FILE_BYTES / (2 if thorough else 8)
     rows = np.flatnonzero((segments > 0) & ((memory < small) | (marks > 0)))
     rows = rows[np.argsort(numbers(files, "step")[rows], kind="stable")]

@@ -49,6 +49,8 @@ class WorkingSet:
         held = pa.concat_tables([live, superseded])
         held = held.filter(among(held, "kind", _KEPT_KINDS) | self._is_early_delete(held))
         self._entries = held.filter(~among(held, "request_id", [NO_REQUEST]))
+        if not self._base:
+            self.ids |= texts(self._entries, "request_id")
         first_named = self.committed if self._base else of_kind(pa.concat_tables([held, deleted]), Kind.SEGMENT)
         self._notes = [Ledger.written(first_named)]
         self._change: Ledger | None = None

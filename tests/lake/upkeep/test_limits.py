@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import routelake
+from routelake.lake.catalog.manifests import create_manifest
+from routelake.lake.format.manifest import Manifest
 from routelake.lake.upkeep import compaction_round
-from tests.lake.common import calls_to, put, rows, tokens
+from tests.lake.common import SHAPE, calls_to, put, rows, tokens
 from tests.lake.upkeep.common import ago, new_run, steps_of, stored, tend, write
 
 
@@ -35,6 +37,19 @@ def test_no_limit_takes_part_of_a_request_that_is_still_going(limit):
     second = put(run, "agent", 9, seed=1, start=4, step=1)
     np.testing.assert_array_equal(run.get("agent").experts[:8], np.concatenate([first, second]))
     assert run.get("long").complete
+
+
+@pytest.mark.parametrize("upgraded", [False, True])
+def test_an_open_request_in_a_checkpoint_of_version_1_stays(upgraded):
+    lake, _ = new_run()
+    create_manifest(lake._store, Manifest("old", SHAPE, format_version=1))
+    put(run := lake.run("old"), "agent", step=0, final=False)
+    write(run, range(3))
+    tend(run)
+    if upgraded:
+        run.upgrade()
+    tend(run, keep_steps=2)
+    assert (run.request_ids(), run.verify().ok) == (["agent", "s1-0", "s2-0"], True)
 
 
 @pytest.mark.parametrize("limit", [{"keep_for": "1h"}, {"keep_bytes": 1}])
