@@ -26,6 +26,7 @@ _SETTINGS = {
     "HF_HUB_OFFLINE": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "PYTHONDONTWRITEBYTECODE": "",  # its environment is installed uncompiled
 }
 
 
