@@ -7,7 +7,7 @@ A `TorchFunctionMode` sees every call of a router, and that was half of replay's
 import dis
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache
+from functools import lru_cache
 from itertools import pairwise
 from types import FunctionType, MethodType
 from typing import Any
@@ -40,11 +40,11 @@ class _Globals(dict[str, Any]):
 
 
 def can_rebind(method: Any) -> bool:
-    return type(method) is MethodType and _rebound(method.__func__) is not None
+    return type(method) is MethodType and _rebound(method.__func__, type(method.__self__)) is not None
 
 
 def call_rebound(top_k: TopK, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    function, token = _rebound(method.__func__), _TOP_K.set(top_k)
+    function, token = _rebound(method.__func__, type(method.__self__)), _TOP_K.set(top_k)
     assert function is not None
     try:
         return function(method.__self__, *args, **kwargs)
@@ -52,15 +52,19 @@ def call_rebound(top_k: TopK, method: Any, args: tuple[Any, ...], kwargs: dict[s
         _TOP_K.reset(token)
 
 
-@cache
-def _rebound(function: Any) -> FunctionType | None:
-    """None unless the function has one top-k, spelt `torch.topk`, and masks no scores."""
+@lru_cache(256)
+def _rebound(function: Any, owner: type) -> FunctionType | None:
+    """None unless the function has one top-k, spelt `torch.topk`, masks no scores, and has no helper that might."""
     if not isinstance(function, FunctionType) or function.__globals__.get("torch") is not torch:
         return None
     code = function.__code__
     steps = [(each.opname, each.argval) for each in dis.get_instructions(code)]
     owners = [before for before, (_, name) in pairwise(steps) if name == "topk"]
     if owners != [("LOAD_GLOBAL", "torch")] or "masked_fill" in code.co_names:
+        return None
+    names = [name for name in code.co_names if not hasattr(torch.nn.Module, name)]
+    helpers = [getattr(owner, name, function.__globals__.get(name)) for name in names]
+    if any(map(callable, helpers)) or "super" in names:
         return None
     copy = FunctionType(
         code.replace(), _Globals(function.__globals__), None, function.__defaults__, function.__closure__

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from routelake import validation
 from routelake.errors import InputError, NotFoundError
+from routelake.lake.internal import Settings as UpkeepSettings
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
@@ -51,7 +52,6 @@ class Settings:
         checks: dict[str, Any] = {
             "timeout": validation.seconds,
             "upkeep": validation.flag,
-            "keep_steps": lambda name, value: validation.whole_number(name, value, 1),
             "rollup_labels": lambda name, value: tuple(validation.texts(name, value)),
             "engine": _engine_options,
         }
@@ -59,6 +59,8 @@ class Settings:
             name: checks[name](name, value) if name in checks else value for name, value in chosen.items()
         }
         settings = cls(**arguments)
+        # Now, and not only when upkeep starts, which is after the engines have, and after the rewind.
+        UpkeepSettings.checked(settings.keep_steps, settings.keep_for, settings.keep_bytes, every=1, grace=0)
         if settings.retention and not settings.upkeep:
             raise InputError(f"{next(iter(settings.retention))} needs upkeep, which is off")
         return settings

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from routelake.errors import InputError
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -38,7 +40,9 @@ class Rollouts:
             return list(self._latest)
         earlier, self._going = iter(self._going), []
         for prompt in prompts:  # they come in the order of their rows
-            row = next(row for row in earlier if _begins(prompt, self._latest[row].tokens))
+            row = next((row for row in earlier if _begins(prompt, self._latest[row].tokens)), None)
+            if row is None:
+                raise InputError("routelake cannot follow a turn whose prompt does not continue a rollout's tokens")
             last = self._latest[row]
             self._latest[row] = replace(
                 last,

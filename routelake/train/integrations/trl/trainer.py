@@ -26,7 +26,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self, *args: Any, routelake: str | os.PathLike[str] | Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         internals.check()
-        given = inspect.signature(trl.GRPOTrainer).bind(*args, **kwargs).arguments
+        given = dict(zip(inspect.signature(trl.GRPOTrainer).parameters, args, strict=False)) | kwargs
         _refuse_unsupported(given)
         if (config := given.get("args")) is not None and config.use_vllm:
             settings = _settings(routelake, config)

@@ -34,6 +34,8 @@ def test_the_plugins_take_the_engine_option():
         ({"timeout": -1}, "timeout"),
         ({"keep_step": 3}, "no setting 'keep_step'"),
         ({"keep_steps": 0}, "keep_steps must be at least 1"),
+        ({"keep_for": "soon"}, "keep_for"),
+        ({"keep_bytes": "lots"}, "keep_bytes"),
         ({"keep_steps": 3, "upkeep": False}, "needs upkeep"),
         ({"engine": {"run": "other"}}, "'run' of its own"),
     ],

@@ -243,7 +243,6 @@ def test_missing_routing_can_be_routed_natively_and_is_counted(model, tmp_path, 
         ),
         ({"settings": {"engine": {"untested_version": True}}}, "untested_version"),
         ({"settings": {"mode": "replya"}}, "mode must be"),
-        ({"settings": {"keep_for": "soon"}}, "keep_for"),
     ],
 )
 def test_what_cannot_be_replayed_is_refused_by_name(model, tmp_path, options, cause):
