@@ -1,27 +1,35 @@
 """Many writers, commits and requests, on MinIO.
 
-    python -m benchmarks.lake_scale [writers|visible|polling|delete|open]...
+    python -m benchmarks.lake_scale [writers|visible|polling|ranks|tended|backlog|delete|open]...
 
 `open` first builds its two runs in a folder, which takes minutes. Set LAKE_SCALE_FOLDER to keep them for the next time.
 """
 
+import cProfile
 import multiprocessing
 import os
+import pickle
 import sys
 import tempfile
 import time
+from collections import Counter
+from functools import cache
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
 import routelake
-from benchmarks.common import GRANITE, minio, save, trace
+from benchmarks.common import GRANITE, minio, save, spread, trace
+from benchmarks.s3_calls import recorded, round_trips
 from routelake.lake.format import commit
-from routelake.lake.internal import manifest_of, snapshot_of
+from routelake.lake.internal import manifest_of, snapshot_of, store_of
 from routelake.lake.threads import parallel_map
+from routelake.lake.upkeep.passes import RunUpkeep, Settings
 
 SPAWN = multiprocessing.get_context("spawn")
+
+_trace = cache(trace)
 
 
 def _write_share(url, number, commits, barrier, results):
@@ -91,27 +99,115 @@ def visible(bucket, count=200):
 
 
 def polling(bucket):
-    """Requests to the store for one look that finds nothing new. The commits hold one annotation each."""
+    """Calls for one look that finds nothing new. The commits hold one annotation each, and have markers."""
     rows = []
     for commits, live in [(100, 4), (10_000, 4), (256, 256)]:
-        lake = routelake.Lake(f"{bucket}/polling-{commits}")
-        run, calls = lake.create_run("run", GRANITE), []
-        run_keys = manifest_of(run).keys
+        run = routelake.Lake(url := f"{bucket}/polling-{commits}").create_run("run", GRANITE)
+        store, run_keys, each = store_of(run), manifest_of(run).keys, commits // live
 
-        def put(place, store=lake._store, run_keys=run_keys):
-            entry = {"kind": "annotation", "request_id": "a", "annotations": [("reward", 1.0)]}
+        def put(place, store=store, run_keys=run_keys, each=each):
+            entry = {"kind": "annotation", "request_id": "a", "annotations": [("reward", 1.0)], "attempt": 0}
             store.put(run_keys.commit(*place), commit.encode(*place, [entry]))
+            if place[1] == each - 1:
+                store.put(run_keys.marker(*place), b"")
 
         ids = [run_keys.next_writer([]) for _ in range(live)]
-        parallel_map(put, [(writer, sequence) for writer in ids for sequence in range(commits // live)])
+        parallel_map(put, [(writer, sequence) for writer in ids for sequence in range(each)])
         assert len(snapshot_of(run).state.commits) == commits
-        lake._store._client.meta.events.register("after-call.s3", lambda calls=calls, **_: calls.append(1))
-        begun = time.perf_counter()
-        snapshot_of(run)
-        rows.append(
-            {"commits": commits, "live_writers": live, "requests": len(calls), "seconds": time.perf_counter() - begun}
-        )
+        with recorded(url) as calls:
+            snapshot_of(run)
+        seconds = calls[-1].ended - calls[0].begun
+        rows.append({"commits": commits, "live_writers": live, "requests": len(calls), "seconds": seconds})
     return rows
+
+
+def _step(writer, step, count, tokens):
+    """Requests in groups of 8, cut from the trace's rollouts."""
+    rollouts = [rollout for rollout in _trace() if len(rollout["token_ids"]) >= tokens]
+    ids = [f"{step}-{number:05}" for number in range(count)]
+    for number, request_id in enumerate(ids):
+        rollout = rollouts[number * 7 % len(rollouts)]
+        at = number % (len(rollout["token_ids"]) - tokens + 1)
+        rows = rollout["token_ids"][at : at + tokens], rollout["experts"][at : at + tokens - 1]
+        writer.append(request_id, *rows, step=step, group=f"{step}-{number // 8:05}")
+    writer.flush()
+    return ids
+
+
+def ranks(bucket, count=2048, size=16):
+    """What each of 16 ranks fetches of a step of 256-token requests. Its share is a 16th of the token files."""
+    from routelake.train import RoutingDataset
+
+    run = routelake.Lake(url := f"{bucket}/ranks").create_run("run", GRANITE)
+    with run.writer(batch_age=60) as writer:
+        plans = run.locate(_step(writer, 0, count, 256))
+    share = sum(file.size for file in store_of(run).list_objects("tokens/")) / size
+
+    def fetched(pick):
+        return lambda rank: routelake.fetch(pickle.loads(pickle.dumps(pick(rank))), lake=routelake.Lake(url))
+
+    def dataset(**options):
+        return lambda rank: list(RoutingDataset(run, plans=plans, rank=rank, world_size=size, collator=None, **options))
+
+    parts, each = routelake.split_plans(plans, size), count // size
+    ways = {
+        "split_plans": fetched(lambda rank: [plans[index] for index in parts[rank]]),
+        "a slice of the ids": fetched(lambda rank: plans[rank * each : (rank + 1) * each]),
+        "every 16th id": fetched(lambda rank: plans[rank::size]),
+        "dataset": dataset(),
+        "dataset, shuffled": dataset(shuffle=True),
+        "dataset of groups": dataset(keep_groups=True),
+    }
+    rows = []
+    for way, read in ways.items():
+        ratios, others = [], 0
+        for rank in range(size):
+            with recorded(url) as calls:
+                read(rank)
+            ratios.append(sum(call.size for call in calls) / share)
+            others += sum((call.kind, call.area) != ("get", "tokens") for call in calls)
+        rows.append({"way": way, **spread(ratios), "listings_and_catalog_reads": others})
+    return rows
+
+
+def tended(bucket):
+    """Opening a run and reading its first request, after a pass of upkeep at each step, and two commits since."""
+    run = routelake.Lake(url := f"{bucket}/tended").create_run("run", GRANITE)
+    upkeep, rows = RunUpkeep(store_of(run), manifest_of(run), Settings.checked(None, None, None, 30, 0)), []
+    with run.writer(batch_age=60) as writer:
+        for commits in range(1, 201):
+            _step(writer, commits, 16, 64)
+            if commits % 4 == 2:
+                upkeep.tend()
+            if commits in (20, 200):
+                with recorded(url, delay=0.25) as calls:  # so long that calls side by side overlap on any machine
+                    routelake.Lake(url).run("run").get("1-00000")
+                rows.append({"commits": commits, "calls": len(calls), "round_trips": round_trips(calls)})
+    return rows
+
+
+def backlog(bucket, batch_size=32):
+    """A follower's work to get through a backlog, while a request arrives after each batch, so each look finds news."""
+    from routelake.train import Follower
+
+    rows = []
+    for count in (64, 512, 5120):  # the first only loads modules
+        run = routelake.Lake(url := f"{bucket}/backlog-{count}").create_run("run", GRANITE)
+        work = Counter()
+        with run.writer(batch_age=60) as writer:
+            for step in range(count // 64):
+                _step(writer, step, 64, 8)
+            batches = iter(Follower(routelake.Lake(url).run("run"), batch_size, collator=None))
+            for number in range(count // batch_size):
+                with recorded(url) as calls, cProfile.Profile() as profile:
+                    begun = time.process_time()
+                    assert len(next(batches)) == batch_size
+                    work["cpu_s"] += time.process_time() - begun
+                work["function_calls"] += sum(entry.callcount for entry in profile.getstats())
+                work.update(requests=len(calls), bytes=sum(call.size for call in calls))
+                _step(writer, count + number, 1, 8)
+        rows.append({"backlog": count, **work})
+    return [*rows[1:], {"backlog": "ratio", **{name: rows[2][name] / rows[1][name] for name in work}}]
 
 
 def _fill(run, count):
@@ -178,7 +274,8 @@ def open_and_get(bucket):
     return rows
 
 
-PARTS = {"writers": writers, "visible": visible, "polling": polling, "delete": delete, "open": open_and_get}
+PARTS = {"writers": writers, "visible": visible, "polling": polling, "ranks": ranks, "tended": tended}
+PARTS |= {"backlog": backlog, "delete": delete, "open": open_and_get}
 
 if __name__ == "__main__":
     with minio() as url:

@@ -7,6 +7,7 @@ Every row is measured on loopback and through the delaying proxy. The two sides 
 
 import io
 import os
+import pickle
 import sys
 import time
 import uuid
@@ -128,6 +129,18 @@ def one(bucket, npy):
         gets.append(sum(name == "GetObject" for name, _ in calls))
         lists.append(len(calls) - gets[-1])
 
+    by_plan, beside_plans = [], []
+    for number, plan in enumerate(run.locate(ids)):
+        sent = pickle.dumps([plan])
+        works = {
+            "plan": lambda sent=sent: routelake.fetch(pickle.loads(sent)),
+            "npy": partial(npy.get, plan.request_id),
+        }
+        done = in_turns(number, works)
+        assert np.array_equal(done["plan"][1][0].experts[:-1], done["npy"][1])
+        by_plan.append(done["plan"][0] * 1e3)
+        beside_plans.append(done["npy"][0] * 1e3)
+
     def fetched(layers):
         opened = lake.run("run")
         calls.clear()
@@ -142,6 +155,13 @@ def one(bucket, npy):
             "lake": median(ours),
             "baseline": median(theirs),
             **spread(np.divide(ours, theirs).tolist()),
+        },
+        {
+            "what": "one request from its plan",
+            "unit": "ms",
+            "lake": median(by_plan),
+            "baseline": median(beside_plans),
+            **spread(np.divide(by_plan, beside_plans).tolist()),
         },
         {"what": "one request", "unit": "GetObject calls at most", "lake": max(gets), "baseline": 1},
         {"what": "one request", "unit": "listings at most", "lake": max(lists), "baseline": 0},
