@@ -108,7 +108,7 @@ def look(bucket, count=256):
     return [row | {f"{kind}s_of_a_commit": kinds[kind] for kind in ("put", "get", "delete")}]
 
 
-def opening(bucket, sizes=(30, 300)):
+def opening(bucket, sizes=(20, 200)):
     """A new process's `lake.run(name).get(id)`. The run has had a rewind, an upkeep pass after every 10 commits, and
     has an open writer. Each call is held for 50 ms, so that those which are made side by side share a round."""
     lake, rows, rollout = routelake.Lake(url := f"{bucket}/opening"), [], trace()[0]
@@ -128,6 +128,7 @@ def opening(bucket, sizes=(30, 300)):
                         fresh.run("run").get(f"request-{request}")
                     rounds = max(each for *_, each in calls)
                     rows.append({"commits": number, "request": request, "calls": len(calls), "round_trips": rounds})
+                    rows[-1]["of_them_for_tokens"] = len({each for _, key, each in calls if "tokens/" in key})
     return rows
 
 
