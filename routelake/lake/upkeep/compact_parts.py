@@ -22,7 +22,7 @@ from routelake.lake.upkeep.join_plan import like_sized
 # Each part is this many times as large as all newer ones together. A lookup reads a file of each, so they are few, and
 # entries are so small beside their tokens that moving them often costs little.
 _RATIO = 8
-_SMALLEST = 16  # entries that a part counts for
+_SMALLEST = 128  # entries that a part counts for at least: a few more to rewrite cost less than one more part
 _CATCH_UP_GROWTH = 12
 _LEAST_INDEXED = 512  # entries
 _FILES_AT_ONCE = 4
