@@ -118,3 +118,18 @@ def test_rows_stay_under_their_tokens_when_the_trainer_appends_an_eos_or_cuts_th
 def test_a_trainers_tokens_that_are_not_the_lakes_are_refused(run, lay_out, cause):
     with pytest.raises(InputError, match=cause):
         lay_out([run.get("a")])
+
+
+def test_verls_default_trainer_gets_a_jagged_tensor_of_its_own_lengths(run):
+    input_ids = torch.nested.as_nested_tensor(
+        [torch.tensor([10, 11]), torch.tensor([20, 21, 22, 2])], layout=torch.jagged
+    )
+    for layout in ((), (3, 3)):
+        experts = to_verl(run.get_many(["a", "b"]), *layout, input_ids=input_ids)["routed_experts"]
+        assert (experts.layout, experts.dtype) == (torch.jagged, torch.int16)
+        assert [each.tolist() for each in experts.unbind()] == [[A0, A1], [B0, B1, DUMMY, ZERO]]
+    assert to_verl([run.get("b")])["routed_experts"].values().tolist() == [B0, B1, ZERO]
+    with pytest.raises(InputError, match="'gap' has no routing at position 1"):
+        to_verl([run.get("gap")])
+    with pytest.raises(InputError, match="'b', position 0: the trainer has token 10"):
+        to_verl(run.get_many(["b", "a"]), input_ids=input_ids)

@@ -1,6 +1,6 @@
 """Which request of the lake each call of an agent loop goes to, and which one holds each of the loop's outputs.
 
-verl gives its engines only tokens, so the tokens tell: a call that extends an earlier one is its next turn, and any other
+verl gives its engines only tokens, so the tokens tell: a call that extends an earlier one is its next turn. Any other
 begins a request of its own, which takes what it can from the earlier request that is most like it.
 """
 

@@ -19,13 +19,20 @@ def nothing(*args, **kwargs):
     pass
 
 
+class _Index(str):
+    """verl takes a device's index both for a device, and for the end of a device's name."""
+
+    def __format__(self, specification):
+        return "0"
+
+
 _FIGURES = ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved", "device_count")
 _DEVICE = SimpleNamespace(
     **dict.fromkeys(["empty_cache", "synchronize", "set_device", "manual_seed", "ipc_collect"], nothing),
     **dict.fromkeys(_FIGURES, lambda *args: 1),
     mem_get_info=lambda *args: (1, 1),
     get_device_name=lambda: "CPU",
-    current_device=lambda: "cpu",
+    current_device=lambda: _Index("cpu"),
     is_available=lambda: True,
     get_rng_state=torch.get_rng_state,
     set_rng_state=torch.set_rng_state,
@@ -45,7 +52,7 @@ class Platform(PlatformCUDA):
         return True
 
     def current_device(self):
-        return torch.device("cpu")
+        return _Index("cpu")
 
     def communication_backend_name(self):
         return "gloo"
@@ -67,6 +74,19 @@ def keep_linear_weights(utils):
     utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: setattr(
         layer, "cpu_linear", torch.nn.functional.linear
     )
+
+
+def pack_new_experts(module):
+    """vLLM's CPU build packs the experts' weights only the first time, and would misread those that verl sends."""
+    set_up = module.UnquantizedFusedMoEMethod._setup_kernel
+
+    def packing(method, layer, **weights):
+        kernel = method.moe_kernel
+        set_up(method, layer, **weights)
+        if kernel is not None:
+            kernel.fused_experts.process_weights_after_loading(layer)
+
+    module.UnquantizedFusedMoEMethod._setup_kernel = packing
 
 
 def attend(query, key, value, mask, length, *, position_ids, softmax_scale=None, **others):
@@ -97,7 +117,9 @@ def offload_unpinned(activation_offload):
 
 platform_manager._current_platform = Platform()
 dist.init_process_group = start_gloo
+torch.Tensor.pin_memory = lambda tensor: tensor
 AfterImport("vllm.model_executor.layers.utils", keep_linear_weights)
 AfterImport("verl.models.transformers.monkey_patch", offer_packed_attention)
 AfterImport("torch.distributed.fsdp._init_utils", accept_cpu_weights)
 AfterImport("verl.utils.activation_offload", offload_unpinned)
+AfterImport("vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method", pack_new_experts)

@@ -50,7 +50,7 @@ def record(lake):
                 if recorded:
                     writer.append(f"{name}{rank}", tokens[:recorded], experts, prompt_tokens=PROMPT_TOKENS)
                 sequences[rank][name] = tokens[:trained]
-                expected |= {tuple(tokens[: at + 1]): row for at, row in enumerate(experts) if row[0, 0] >= 0}
+                expected |= {tuple(tokens[: at + 1]): [row] for at, row in enumerate(experts) if row[0, 0] >= 0}
     return run, sequences, expected
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tokenizers
 import transformers
 
 from tests.capture.engines.vllm import launch as vllm
@@ -36,6 +37,8 @@ def run(module, arguments, folder):
             **RAY_SETTINGS,
             RAY_enable_worker_prestart="0",
             RAY_prestart_worker_first_driver="0",
+            RAY_worker_niceness="0",
+            PYTHONDONTWRITEBYTECODE="",  # a dozen processes import what the environment has not compiled
             RAY_TMPDIR=home,
             HOME=home,
             WANDB_MODE="disabled",
@@ -61,9 +64,11 @@ def run(module, arguments, folder):
 def save_tiny_moe(folder):
     """Three MoE layers of 32 experts, and a dense one."""
     save_model(folder, hidden_size=128, moe_intermediate_size=32, intermediate_size=64, head_dim=32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, eos_token="w0", pad_token="w0")
-    tokenizer.chat_template = _TEMPLATE
-    tokenizer.save_pretrained(folder)
+    names = {5: "\n", 511: "<|im_end|>"}  # verl puts the first after the second, in a Qwen's turns
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({names.get(n, f"w{n}"): n for n in range(512)}, "w1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
+    special = {"eos_token": "w0", "pad_token": "w0", "chat_template": _TEMPLATE}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
     return folder
 
 
@@ -137,6 +142,7 @@ def overrides(folder, **more):
             "total_training_steps": 2,
             "val_before_train": False,
             "test_freq": 2,
+            "rollout_data_dir": folder / "rollouts",
             "default_local_dir": folder / "checkpoints",
         },
         "ray_kwargs.ray_init": {

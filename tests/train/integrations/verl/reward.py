@@ -1,5 +1,7 @@
-"""A reward that a test can work out from the tokens."""
+"""A reward that differs from rollout to rollout."""
+
+import zlib
 
 
 def compute_score(solution_str, **others):
-    return int(solution_str.split()[0][1:]) / 512
+    return zlib.crc32(solution_str.encode()) % 1024 / 1024

@@ -59,7 +59,7 @@ def routed(note):
 
 
 def compare(notes, expected, layers=(0, 2, 3)):
-    """Tokens with `expected` routing, by their prefix, must have got it. All others must have got their router's own.
+    """A token whose prefix has `expected` rows must have got one of them, and any other its router's own choice.
 
     A sequence's last token predicts nothing, so it may have got either, and is not counted.
     """
@@ -70,12 +70,13 @@ def compare(notes, expected, layers=(0, 2, 3)):
             if following[:-1] != prefix:
                 continue
             if prefix in expected:
-                assert list(ids) == list(expected[prefix][layers.index(note["layer"])]), (prefix, note["layer"])
+                choices = [row[layers.index(note["layer"])].tolist() for row in expected[prefix]]
+                assert ids.tolist() in choices, (prefix, note["layer"])
                 counts.forced += 1
                 counts.changed += not native
             else:
                 assert native, (prefix, note["layer"])
-                counts.native += 1
+                counts.native += any(prefix)  # verl's padding samples are all EOS, which is 0
     return counts
 
 
