@@ -92,7 +92,9 @@ def test_each_rollout_has_its_step_policy_version_group_and_reward(job):
     dumped = [
         json.loads(line) for path in (job.folder / "rollouts").iterdir() for line in path.read_text().splitlines()
     ]
-    scores = sorted((row["uid"].rpartition("_")[0], row["step"], row["score"]) for row in dumped)
+    scores = sorted(
+        (row["uid"].rpartition("_")[0], row["step"], row["score"]) for row in dumped if row["uid"][:3] != "pad"
+    )
     assert scores == sorted(
         (each.request_id.rsplit("-", 2)[0], each.step, each.annotations["reward"]) for each in rewarded
     )
