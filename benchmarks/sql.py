@@ -3,6 +3,7 @@
 - like_for_like: each way of answering against the same way without routelake. Our rollups stand against a table of
   counts that was made beforehand, and our scans against scans of the same routing as nested lists.
 - verification: our scans against themselves with the checks taken out, in a folder and on MinIO.
+- uncompacted: the heatmap of a run that is not compacted, with 10% resent and 1% deleted, against a plain scan.
 - upkeep: the rollups of a run that is not compacted, and of one with ten times the tokens.
 
 Every timing opens a new connection from the lake's path, so nothing of a lake is cached but by the operating system.
@@ -138,6 +139,14 @@ def verification(folder: Path) -> list[dict]:
         ]
 
 
+def uncompacted(folder: Path) -> list[dict]:
+    lake, lists = sql_data.prepare(folder, "resent-10", "lists.parquet")
+    ask_lake(lake, "FROM internal.runs")
+    scan = LIKE_FOR_LIKE["heatmap by a scan"][1]
+    row = against(partial(ask_lake, lake, HEATMAP), partial(ask_plain, scan, lists=lists), 3)
+    return [row | {"times_the_scan": 1 / row["ratio"], "times_in_cpu": 1 / row["cpu_ratio"]}]
+
+
 def upkeep(folder: Path) -> list[dict]:
     """The baseline is the compacted lake."""
     compacted, *others = sql_data.prepare(folder, "compacted", "resent-1", "resent-10", "tenfold")
@@ -154,6 +163,6 @@ def upkeep(folder: Path) -> list[dict]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (like_for_like, verification, upkeep)}
+    parts = {part.__name__: part for part in (like_for_like, verification, uncompacted, upkeep)}
     for name in sys.argv[2:] or parts:
         common.save(f"sql_{name}", parts[name](Path(sys.argv[1])))

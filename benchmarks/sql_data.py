@@ -159,12 +159,16 @@ def prepare(folder: Path, *names: str) -> list[Path]:
         "counts.parquet": write_counts,
         "tenfold": partial(write_compacted, scale=10),
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        if not (folder / name).exists():
-            print(f"writing {folder / name}", file=sys.stderr)
-            unfinished = folder / f"{name}.part"
-            shutil.rmtree(unfinished, ignore_errors=True)
-            writers[name](unfinished)
-            unfinished.rename(folder / name)
-    return [folder / name for name in names]
+    return [written(folder / name, writers[name]) for name in names]
+
+
+def written(path: Path, write: Callable[[Path], None]) -> Path:
+    """Write it, unless an earlier run of a benchmark has."""
+    if not path.exists():
+        print(f"writing {path}", file=sys.stderr)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_name(f"{path.name}.part")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        write(unfinished)
+        unfinished.rename(path)
+    return path
