@@ -7,7 +7,7 @@
 """
 
 import multiprocessing
-import resource
+import re
 import shutil
 import statistics
 import sys
@@ -82,7 +82,7 @@ def ask_alone(path: Path, query: str) -> dict:
 
     times = [timed(ask) for _ in range(REPEATS + 1)][1:]  # the first has the imports, and the parsing of our SQL
     seconds, cpu = zip(*times, strict=True)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
     return {
         "seconds": statistics.median(seconds),
         "worst": max(seconds),

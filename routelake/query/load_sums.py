@@ -3,7 +3,7 @@
 Shapes: P periods, L MoE layers, E experts.
 """
 
-import os
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
@@ -18,9 +18,9 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from routelake.lake.format import parquet
-from routelake.lake.internal import Snapshot, column
+from routelake.lake.internal import Snapshot
 from routelake.lake.store.files import FolderStore
-from routelake.lake.threads import MAX_THREADS, one_core, parallel_map
+from routelake.lake.threads import MAX_THREADS, num_cores, one_core, parallel_map
 
 Counts = NDArray[np.integer[Any]]
 Period = tuple[int, int]  # a step and the first minute of a stretch of time, each NONE where it does not apply
@@ -31,7 +31,7 @@ MEASURES = ("attempt", "picks", "max_vio", "cv", "entropy", "dead_experts", "hot
 
 _CACHED_BYTES = 512 << 20
 _CACHED_FILTERS = 16
-_VALUES_AT_ONCE = 1 << 16
+_DECODED_AT_ONCE, _MEASURED_AT_ONCE = 1 << 18, 1 << 15  # counts
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,12 @@ class CellFilter:
     since: int | None = None
     until: int | None = None
     minutes: int | None = None  # cut all load into such stretches. Else only load without a step is cut, into hours.
+
+    @property
+    def equal(self) -> dict[str, Any]:
+        """The columns that must have a value."""
+        values = {name: getattr(self, name) for name in ("phase", "cached", "source", "policy_version")}
+        return {name: value for name, value in values.items() if value is not None}
 
 
 class RollupFile(NamedTuple):
@@ -83,7 +89,7 @@ class LoadSums:
         self, snapshot: Snapshot, files_by_step: Mapping[int, list[RollupFile]], remembered: Remembered
     ) -> None:
         self._shape = snapshot.manifest.shape
-        self._threads = os.cpu_count() or 1 if isinstance(snapshot.store, FolderStore) else MAX_THREADS
+        self._threads = num_cores() if isinstance(snapshot.store, FolderStore) else MAX_THREADS
         self._files_by_step = files_by_step
         self._remembered = remembered
 
@@ -113,7 +119,7 @@ class LoadSums:
             known = self._remembered.measures.setdefault((wanted, MINUTES.get(per)), {})
             sources = {period: [share.identity for share in shares] for period, shares in periods.items()}
             new = [period for period in periods if period not in known or known[period][0] != sources[period]]
-            at_once = max(_VALUES_AT_ONCE // (self._shape.num_moe_layers * self._shape.num_experts), 1)
+            at_once = max(_MEASURED_AT_ONCE // (self._shape.num_moe_layers * self._shape.num_experts), 1)
             for first in range(0, len(new), at_once):
                 some = new[first : first + at_once]
                 for period, measures in zip(some, _measure([periods[period] for period in some]), strict=True):
@@ -165,44 +171,45 @@ class LoadSums:
         return shares
 
     def _sum_file(self, wanted: CellFilter, file: RollupFile) -> _FileSums:
-        data, num_layers = file.read(), self._shape.num_moe_layers
-        equal = {name: getattr(wanted, name) for name in ("phase", "cached", "source", "policy_version")}
-        equal = {name: value for name, value in equal.items() if value is not None}
-        names = ["step", "attempt", "captured_at", *equal, *["labels"] * bool(wanted.labels)]
+        data, shape = file.read(), (self._shape.num_moe_layers, self._shape.num_experts)
+        names = ["step", "attempt", "captured_at", *wanted.equal, *["labels"] * bool(wanted.labels), "tokens"]
+        # A little at a time: to touch new memory for a whole file costs more than to decode it.
+        rows_at_once = max(_DECODED_AT_ONCE // math.prod(shape), 1) * shape[0]
+        shares: dict[Period, _Share] = {}
         with one_core():
-            table = parquet.open_file(data).read([*names, "tokens"], use_threads=False)
-            counts = table["tokens"].combine_chunks().flatten().to_numpy()
-            counts = counts.reshape(-1, num_layers, self._shape.num_experts)
-            cells = table.select(names).take(np.arange(0, len(table), num_layers))
-            steps, attempts = column(cells, "step", NONE), column(cells, "attempt", 0).tolist()
-            times = cells["captured_at"].to_numpy().astype("datetime64[us]").view(np.int64)
-            width = wanted.minutes or MINUTES["hour"]
-            minutes = np.where((steps == NONE) | bool(wanted.minutes), times // 60_000_000 // width * width, NONE)
-            periods = list(zip(steps.tolist(), minutes.tolist(), strict=True))
-            by_period = defaultdict(list)
-            for cell in np.flatnonzero(_passing(cells, times, equal, wanted)).tolist():
-                by_period[periods[cell]].append(cell)
-            sums = np.array([counts[each].sum(axis=0) for each in by_period.values()], np.int64)
-            sums = sums.astype(np.uint32) if sums.max(initial=0) < 2**32 else sums
-        shares = {
-            period: _Share(file.identity, max(attempts[cell] for cell in each), load)
-            for (period, each), load in zip(by_period.items(), sums, strict=True)
-        }
-        return _FileSums(shares, sums.nbytes)
+            for rows in parquet.open_file(data).iter_batches(rows_at_once, columns=names, use_threads=False):
+                counts = rows["tokens"].flatten().to_numpy().reshape(-1, *shape)
+                attempts = parquet.filled(rows["attempt"], 0)[:: shape[0]].tolist()
+                for period, cells in _passing(rows, shape[0], wanted).items():
+                    earlier = shares.get(period, _Share(file.identity, 0, np.zeros((), np.int64)))
+                    load = counts[cells].sum(axis=0) + earlier.counts
+                    attempt = max(earlier.attempt, *(attempts[cell] for cell in cells))
+                    shares[period] = _Share(
+                        file.identity, attempt, load.astype(np.int32) if load.max() < 2**31 else load
+                    )
+        return _FileSums(shares, sum(share.counts.nbytes for share in shares.values()))
 
 
-def _passing(cells: pa.Table, times: NDArray[np.int64], equal: dict[str, Any], wanted: CellFilter) -> NDArray[np.bool_]:
-    passes = np.ones(len(cells), bool)
-    for name, value in equal.items():
-        passes &= parquet.filled(pc.equal(cells[name], value), False)
+def _passing(rows: pa.RecordBatch, num_layers: int, wanted: CellFilter) -> dict[Period, list[int]]:
+    """The numbers of the cells that pass, by period. A cell has a row for each layer."""
+    steps = parquet.filled(rows["step"], NONE)[::num_layers]
+    times = rows["captured_at"].to_numpy().view(np.int64)[::num_layers]
+    tests = [pc.equal(rows[name], value) for name, value in wanted.equal.items()]
     for name, value in wanted.labels:
-        found = pc.map_lookup(cells["labels"], pa.scalar(name), "first")
-        passes &= parquet.filled(pc.equal(found, pa.scalar(value, pa.string())), False)
+        tests.append(pc.equal(pc.map_lookup(rows["labels"], pa.scalar(name), "first"), pa.scalar(value, pa.string())))
+    passes = np.ones(len(steps), bool)
+    for test in tests:
+        passes &= test.fill_null(False).to_numpy(zero_copy_only=False)[::num_layers]
     if wanted.since is not None:
         passes &= times >= wanted.since
     if wanted.until is not None:
         passes &= times < wanted.until
-    return passes
+    width, by_period = wanted.minutes or MINUTES["hour"], defaultdict(list)
+    for cell, step, time in zip(
+        np.flatnonzero(passes).tolist(), steps[passes].tolist(), times[passes].tolist(), strict=True
+    ):
+        by_period[step, time // 60_000_000 // width * width if step == NONE or wanted.minutes else NONE].append(cell)
+    return by_period
 
 
 def _labels(file: RollupFile) -> set[tuple[str, str]]:
