@@ -3,7 +3,7 @@
 - like_for_like: each way of answering against the same way without routelake. Our rollups stand against a table of
   counts that was made beforehand, and our scans against scans of the same routing as nested lists.
 - verification: our scans against themselves with the checks taken out, in a folder and on MinIO.
-- uncompacted: the heatmap of a run that is not compacted, with 10% resent and 1% deleted, against a plain scan.
+- uncompacted: the heatmap of a run that is not compacted, with 10% resent: how many times quicker than a plain scan.
 - upkeep: the rollups of a run that is not compacted, and of one with ten times the tokens.
 
 Every timing opens a new connection from the lake's path, so nothing of a lake is cached but by the operating system.
@@ -140,11 +140,16 @@ def verification(folder: Path) -> list[dict]:
 
 
 def uncompacted(folder: Path) -> list[dict]:
-    lake, lists = sql_data.prepare(folder, "resent-10", "lists.parquet")
-    ask_lake(lake, "FROM internal.runs")
-    scan = LIKE_FOR_LIKE["heatmap by a scan"][1]
-    row = against(partial(ask_lake, lake, HEATMAP), partial(ask_plain, scan, lists=lists), 3)
-    return [row | {"times_the_scan": 1 / row["ratio"], "times_in_cpu": 1 / row["cpu_ratio"]}]
+    """The scan takes 20 seconds, so it is timed once for each lake, between timings of ours."""
+    lists, *lakes = sql_data.prepare(folder, "lists.parquet", "resent-10", "resent-10-no-deletes")
+    scan, rows = partial(ask_plain, LIKE_FOR_LIKE["heatmap by a scan"][1], lists=lists), []
+    for lake in lakes:
+        ours = partial(ask_lake, lake, HEATMAP)
+        ours()
+        once, again = against(ours, scan, 1), against(ours, ours, 3)
+        row = {"lake": lake.name} | once | {name: again[name] for name in ("seconds", "cpu")}
+        rows.append(row | {"ratio": row["baseline"] / row["seconds"], "cpu_ratio": row["baseline_cpu"] / row["cpu"]})
+    return rows
 
 
 def upkeep(folder: Path) -> list[dict]:

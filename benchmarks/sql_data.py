@@ -7,6 +7,7 @@ A benchmark writes those that it needs and does not find (4.5 GB in all, a few m
 - compacted: a lake with the same routing.
 - resent-1, resent-10: uncompacted lakes with the same routing in the end. That percentage of the requests came in two
   turns, of which the second resent the whole history, and 1% more requests were written and then deleted.
+- resent-10-no-deletes: the same without those.
 - tenfold: a compacted lake with ten times the requests in each step. Each repeats its first 16 rows, so that its
   token files compress to little. Its catalog and rollups are of full size, and the timed queries read nothing else.
 """
@@ -106,13 +107,13 @@ def write_compacted(path: Path, scale: int = 1) -> None:
     routelake.Lake(path).gc(grace=0)
 
 
-def write_uncompacted(path: Path, resent_share: float) -> None:
+def write_uncompacted(path: Path, resent_share: float, deleted_share: float = DELETED_SHARE) -> None:
     trace, random, run, doomed = read_trace(), np.random.default_rng(0), _create(path), []
     with run.writer() as writer:
         for step in range(STEPS):
             later_turns = []
             for request_id, rollout in draw(trace, step, TOKENS_PER_STEP):
-                if random.random() < DELETED_SHARE:
+                if random.random() < deleted_share:
                     doomed.append(f"{request_id}-deleted")
                     _append(writer, doomed[-1], rollout, step)
                 if random.random() < resent_share:
@@ -124,7 +125,8 @@ def write_uncompacted(path: Path, resent_share: float) -> None:
             for request_id, rollout in later_turns:
                 _append(writer, request_id, rollout, step)
             writer.flush()
-    run.delete(doomed)
+    if doomed:
+        run.delete(doomed)
 
 
 def _repetitive(rollout: Rollout) -> Rollout:
@@ -155,6 +157,7 @@ def prepare(folder: Path, *names: str) -> list[Path]:
         "compacted": write_compacted,
         "resent-1": partial(write_uncompacted, resent_share=0.01),
         "resent-10": partial(write_uncompacted, resent_share=0.1),
+        "resent-10-no-deletes": partial(write_uncompacted, resent_share=0.1, deleted_share=0),
         "lists.parquet": write_lists,
         "counts.parquet": write_counts,
         "tenfold": partial(write_compacted, scale=10),

@@ -26,9 +26,11 @@ from routelake.dashboard import queries
 from routelake.dashboard.charts import Charts
 from routelake.dashboard.live import LiveLake
 from routelake.lake.format.rollup import Rollup
-from routelake.lake.internal import snapshot_of
+from routelake.lake.internal import manifest_of, snapshot_of, store_of
+from routelake.lake.upkeep.passes import RunUpkeep, Settings
+from routelake.lake.upkeep.retention import Retention
 
-REPEATS = 7
+REPEATS = 5
 STEPS, TOKENS_PER_STEP, REQUESTS_PER_STEP = 1000, 1_000_000, 64
 CHARTS = ("runs", "heatmap", "steps", "coverage", "balance", "reward", "ranks", "alerts", "labels")
 
@@ -109,8 +111,9 @@ class Page:
         lake = routelake.Lake(shutil.copytree(source, copy))
         self.run, self.step, self.tended, self.live = lake.run(RUN), steps, tended, LiveLake(lake)
         self.charts = Charts(self.live)
+        self.upkeep = RunUpkeep(store_of(self.run), manifest_of(self.run), Settings(Retention(), 3600, None))
         if tended:
-            self.run.compact()
+            self.upkeep.tend()
         self.refresh()
 
     def refresh(self) -> None:
@@ -122,7 +125,7 @@ class Page:
         write_steps(self.run, range(self.step, self.step + 1), trace)
         self.step += 1
         if self.tended:
-            self.run.compact()
+            self.upkeep.tend()
         taken = timed(self.refresh)
         assert len(self.charts.answer(queries.build("balance", {"run": RUN})).rows) == self.step
         return taken
@@ -136,7 +139,7 @@ def refresh(folder: Path) -> list[dict]:
         )
         for steps in (STEPS // 10, STEPS)
     }
-    for name, tended in {"compacted at each step": True, "never compacted": False}.items():
+    for name, tended in {"upkeep at each step": True, "never compacted": False}.items():
         with tempfile.TemporaryDirectory(dir=folder) as copies:
             pages = [Page(lake, Path(copies) / str(steps), steps, tended) for steps, lake in lakes.items()]
             times = np.array([[page.after_a_step(trace) for page in pages] for _ in range(REPEATS)])

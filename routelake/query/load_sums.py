@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from cachetools import LRUCache
+from cachetools import LRUCache, cachedmethod
 from numpy.typing import NDArray
 
 from routelake.lake.format import parquet
@@ -30,7 +30,7 @@ MINUTES = {"minute": 1, "hour": 60}
 MEASURES = ("attempt", "picks", "max_vio", "cv", "entropy", "dead_experts", "hot_experts")
 
 _CACHED_BYTES = 512 << 20
-_CACHED_FILTERS = 16
+_CACHED_FILTERS, _CACHED_ANSWERS = 16, 4
 _DECODED_AT_ONCE, _MEASURED_AT_ONCE = 1 << 18, 1 << 15  # counts
 
 
@@ -82,6 +82,13 @@ class Remembered:
         self.labels: dict[Hashable, set[tuple[str, str]]] = {}
 
 
+_answered_once = cachedmethod(
+    lambda self: self._answers,
+    lambda self, wanted, steps, *more: (wanted, tuple(steps), *more),
+    lambda self: self._lock,
+)
+
+
 class LoadSums:
     """`files_by_step` has NONE for the load without a step."""
 
@@ -92,6 +99,8 @@ class LoadSums:
         self._threads = num_cores() if isinstance(snapshot.store, FolderStore) else MAX_THREADS
         self._files_by_step = files_by_step
         self._remembered = remembered
+        self._answers = LRUCache[Hashable, Any](_CACHED_ANSWERS)  # one query may ask the same several times
+        self._lock = threading.Lock()
 
     @property
     def steps(self) -> Collection[int]:
@@ -105,6 +114,7 @@ class LoadSums:
         shares = [share for each in self._shares(wanted, steps).values() for share in each]
         return _sum(shares) if shares else None
 
+    @_answered_once
     def measures(
         self, wanted: CellFilter, steps: Collection[int], per: str
     ) -> tuple[list[Period], NDArray[np.float64]]:
@@ -156,6 +166,7 @@ class LoadSums:
     def _files(self, steps: Iterable[int]) -> list[RollupFile]:
         return list({file.identity: file for step in steps for file in self._files_by_step.get(step, ())}.values())
 
+    @_answered_once
     def _shares(self, wanted: CellFilter, steps: Collection[int]) -> dict[Period, list[_Share]]:
         files, remembered = self._files(steps), self._remembered
         with remembered.lock:  # throughout, since a page's charts ask for the same files at once

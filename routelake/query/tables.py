@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from routelake.lake.format.commit import Kind, of_kind
-from routelake.lake.internal import LiveRollups, Merged, Snapshot, column, files_of, whole_segments
+from routelake.lake.internal import Merged, Snapshot, column, files_of, whole_segments
 from routelake.lake.threads import cached_property
-from routelake.query import conflicts, life, request_rows, tallies, token_files
+from routelake.query import appended, conflicts, life, request_rows, tallies, token_files
 from routelake.query.bridge import Listing, Source, in_memory
 from routelake.query.carried import Carried
 from routelake.query.file_cache import FileCache
@@ -29,9 +29,11 @@ _FILES_PER_RUN = 2**32
 class _History:
     """What has been worked out for the earlier snapshots of a run."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache: FileCache) -> None:
         self.requests, self.conflicts = Carried(), conflicts.Watch()
         self.tallies, self.arrivals = Carried(tallies.sum_tallies), Carried(tallies.sum_arrivals)
+        self.metrics = appended.Appended(lambda snapshot: snapshot.state.metrics, appended.more_metrics)
+        self.rollups = appended.Appended(partial(appended.rollups_of, cache), partial(appended.more_rollups, cache))
         self.load = Remembered()
 
 
@@ -43,7 +45,7 @@ class RunTables:
         self.name = snapshot.manifest.name if name is None else name
         self._cache = file_cache
         self._first_file = number * _FILES_PER_RUN
-        self._history = _History()
+        self._history = _History(file_cache)
         self._looked_up: dict[frozenset[str], tuple[Merged, pa.Table]] = {}
         self.catalog_file: Callable[[str], Source] = cache(lambda name: in_memory(encode(getattr(self, name))))
 
@@ -109,7 +111,7 @@ class RunTables:
 
     @property
     def metrics(self) -> pa.Table:
-        return self.snapshot.state.metrics
+        return self._history.metrics.at(self.snapshot)
 
     @property
     def rewinds(self) -> pa.Table:
@@ -129,24 +131,20 @@ class RunTables:
 
     @cached_property
     def load(self) -> LoadSums:
-        live, files_by_step = self._live_rollups, defaultdict(list)
-        identities = {key: (key, live.corrections(key)) for key in self._rollup_files.to_pylist()}
-        files = {key: RollupFile(each, partial(self._rollup_bytes, *each)) for key, each in identities.items()}
-        for key, step in zip(
-            live.steps["rollup_file"].to_pylist(), column(live.steps, "step", NONE).tolist(), strict=True
-        ):
+        steps, files, files_by_step = self._rollups.steps, self._rollups.files, defaultdict(list)
+        for key, step in zip(steps["rollup_file"].to_pylist(), column(steps, "step", NONE).tolist(), strict=True):
             files_by_step[step].append(files[key])
         return LoadSums(self.snapshot, dict(files_by_step), self._history.load)
 
     @property
     def rollups(self) -> pa.Table:
-        steps = self._live_rollups.steps
+        steps = self._rollups.steps
         return pa.table({"step": steps["step"], "file_id": self._file_ids(steps["rollup_file"], self._rollup_files)})
 
     @property
     def expired_steps(self) -> pa.Table:
         """The steps that have load and no segments. A rollup may also list those that were deleted or superseded."""
-        listed = self._live_rollups.steps
+        listed = self._rollups.steps
         listed = listed.filter(pc.invert(pc.is_in(listed["step"], self.arrivals["step"].combine_chunks())))
         if not len(listed):
             return listed.select(["step"])
@@ -166,24 +164,18 @@ class RunTables:
         return self._listing([partial(token_files.verified, store, file, self._cache) for file in files])
 
     def list_rollups(self) -> Listing:
-        live, keys = self._live_rollups, self._rollup_files.to_pylist()
-        return self._listing([partial(self._read_rollup, key, live.corrections(key)) for key in keys])
-
-    def _read_rollup(self, key: str, corrections: Hashable) -> Source:
-        return in_memory(self._rollup_bytes(key, corrections))
-
-    def _rollup_bytes(self, key: str, corrections: Hashable) -> bytes:
-        return self._cache.fetched((key, corrections), partial(self._live_rollups.read, key))
+        files = [self._rollups.files[key] for key in self._rollup_files.to_pylist()]
+        return self._listing([partial(_opened, file) for file in files])
 
     @cached_property
-    def _live_rollups(self) -> LiveRollups:
-        return LiveRollups(self.snapshot)
+    def _rollups(self) -> appended.Rollups:
+        return self._history.rollups.at(self.snapshot)
 
     # Files are numbered in order of step: DuckDB skips those outside the range of the numbers that a filter leaves.
 
     @cached_property
     def _rollup_files(self) -> pa.Array:
-        return self._live_rollups.steps.sort_by("step")["rollup_file"].unique()
+        return self._rollups.steps.sort_by("step")["rollup_file"].unique()
 
     @cached_property
     def _token_files(self) -> pa.Table:
@@ -198,6 +190,10 @@ class RunTables:
 
     def _listing(self, files: Sequence[Callable[[], Source]]) -> Listing:
         return {f"file_id={file_id}": file for file_id, file in enumerate(files, self._first_file)}
+
+
+def _opened(file: RollupFile) -> Source:
+    return in_memory(file.read())
 
 
 def encode(table: pa.Table, readable: bool = True) -> bytes:

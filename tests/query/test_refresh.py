@@ -16,6 +16,8 @@ QUERIES = [
     "FROM requests",
     "FROM layer_balance",
     "FROM alerts",
+    "FROM step_metrics",
+    "SELECT step, layer, expert, sum(tokens) FROM expert_load GROUP BY ALL",
     "FROM expert_totals('r', labels := {'kind': '1'})",
     "FROM internal.load_labels",
 ]
@@ -32,11 +34,13 @@ def change(run, random, step):
     if choice == 0:
         run.delete(prefix=name)
     elif choice == 1:
-        run.compact(keep_steps=6)
+        with run.upkeep(keep_steps=6):
+            pass
     elif choice == 2 and step % 2:
         run.rewind(max(step - 3, 0))
     with run.writer() as writer:
-        for name in (f"q{number}" for number in random.integers(12, size=3)):
+        writer.log(step // 2, **{str(random.integers(2)): step})
+        for name in (f"q{number + 100 * step * (choice > 4)}" for number in random.integers(12, size=3)):
             length, start = int(random.integers(6, 20)), int(random.choice([0, 0, 4]))
             ids = tokens(20)[:length] + (random.random() < 0.1)
             options = {"step": None if name == "q0" else step, "labels": {"kind": name[-1]}, "prompt_tokens": 5}
@@ -59,14 +63,16 @@ def test_following_a_run_gives_what_a_new_connection_gives(tmp_path, monkeypatch
     assert answers(connect_tables([late])) == answers(connect_tables([RunTables(earlier.snapshot, 0, FileCache())]))
 
 
-def test_a_refresh_reads_only_the_new_rollup_and_merges_only_the_new_requests(tmp_path, monkeypatch):
+@pytest.mark.parametrize("compacted", [False, True])
+def test_a_refresh_reads_only_the_new_rollup_and_merges_only_the_new_requests(tmp_path, monkeypatch, compacted):
     lake = routelake.Lake(tmp_path)
     run = lake.create_run("r", SHAPE, rollup_labels=["kind"])
     with run.writer() as writer:
         for step in range(5):
             writer.append(f"q{step}", tokens(10), rows(9), step=step)
             writer.flush()
-        run.compact()
+        if compacted:
+            run.compact()
         answers(connect_tables([tables := RunTables(snapshot_of(run), 0, FileCache())]))
         writer.append("new", tokens(10), rows(9), step=5)
     later, keys, get = tables.followed_by(snapshot_of(run), 1), [], lake._store.get
