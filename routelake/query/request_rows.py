@@ -22,6 +22,7 @@ def spans(merged: Merged, summary: pa.Table) -> pa.Table:
     winner = spans.segment[spans.wins][np.cumsum(spans.wins) - 1]
     has_ids = column(segments, "prefix_crc") >= 0
     own = ["request_id", "segment_row", "cached_tokens", "labels", "source", "captured_at", "hides_logprobs"]
+    own += ["missing_reason", "policy_text"]
     return pa.table(
         {
             **{name: segments[name].take(spans.segment) for name in own},

@@ -39,9 +39,7 @@ def tally_rows(merged: Merged, summary: pa.Table, labels: Sequence[str]) -> pa.T
     reward = pc.map_lookup(summary["annotations"], "reward", "first")
     rewarded = filled(pc.is_finite(reward), False)
     of_ranges |= {name: ranges[name] for name in ("request_id", "attempt", "phase")} | {
-        "minute": pc.floor_temporal(
-            pc.if_else(of_ranges["step"].is_null(), of_ranges["captured_at"], None), unit="minute"
-        ),
+        "minute": pc.floor_temporal(of_ranges["captured_at"], unit="minute"),
         "captured_at": pa.nulls(len(ranges), TIME),
         "tokens": stop - start,
         "routed": (stop - start) * routed,
@@ -57,7 +55,7 @@ def tally_rows(merged: Merged, summary: pa.Table, labels: Sequence[str]) -> pa.T
 
 
 def sum_tallies(rows: pa.Table) -> pa.Table:
-    """By step, phase and rollup labels. Requests, and tokens without a step, by minute too."""
+    """By step, minute, phase and rollup labels."""
     names = [name for name in rows.column_names if name.startswith(_LABEL)]
     sums = _summed(rows, ["step", "minute", "phase", *names], _TALLIES)
     label, row = np.tile(np.arange(len(names)), len(sums)), np.repeat(np.arange(len(sums)), len(names))

@@ -42,7 +42,7 @@ FROM internal.gaps JOIN internal.requests USING (run, request_id);
 
 -- `internal.tallies` with every label, at a cost that follows the requests.
 CREATE VIEW internal.request_tallies WITH (DEFER_BINDING) AS
-SELECT run, step, labels, phase, if(step IS NULL, date_trunc('minute', captured_at), NULL) AS minute, tokens, routed, missing
+SELECT run, step, labels, phase, date_trunc('minute', captured_at) AS minute, tokens, routed, missing
 FROM internal.ranges
 UNION ALL BY NAME
 SELECT

@@ -55,7 +55,9 @@ FROM internal.filtered(
 );
 
 -- Rows to sum, of tokens and, where `phase` is NULL, of requests. A phase leaves all requests in.
-CREATE MACRO internal.tallied(run, first_step := NULL, last_step := NULL, phase := NULL, labels := NULL) AS TABLE
+CREATE MACRO internal.tallied(
+    run, first_step := NULL, last_step := NULL, phase := NULL, labels := NULL, since := NULL, until := NULL
+) AS TABLE
 SELECT step, t.phase, minute, requests, tokens, routed, missing, rewards, reward
 FROM query_table(internal.checked(
     {'run': run, 'phase': phase, 'labels': internal.label_names(labels)}, 'internal.tallies', 'internal.request_tallies'
@@ -64,6 +66,8 @@ WHERE t.run = run
     AND (first_step IS NULL OR t.step >= first_step)
     AND (last_step IS NULL OR t.step <= last_step)
     AND coalesce(t.phase = phase, true)
+    AND (since IS NULL OR t.minute >= since::TIMESTAMPTZ)
+    AND (until IS NULL OR t.minute < until::TIMESTAMPTZ)
     AND (labels IS NULL OR list_has_all(map_entries(t.labels), map_entries(labels::MAP(VARCHAR, VARCHAR))));
 
 CREATE MACRO internal.filtered_routing(run, $scan_filters) AS TABLE
