@@ -88,6 +88,7 @@ class Rollup:
         for cell, parts in uncounted.items():
             for words in _blocks(parts):
                 self._counts[cell] += sign * packing.count(words, self._shape)
+                del words  # or two blocks would be in memory at once
         return self
 
     def _cells(self, stretch: Stretch) -> Iterator[tuple[Cell, int, int]]:

@@ -125,9 +125,8 @@ def _max_size(layout: Layout, num_columns: int) -> int:
     num_rows, ids = int(layout.first_rows[-1]), [len(name.encode()) for name in layout.request_ids]
     # A row group holds its ids once, and the lowest and highest again in its statistics, two or three times.
     headers = _CHUNK_OVERHEAD * num_columns + 12 * max(ids, default=0)
-    return (
-        (9 * num_columns + 8) * num_rows + 2 * sum(ids) + 32 * len(ids) + (num_rows // ROW_GROUP_TOKENS + 2) * headers
-    )
+    values = num_rows * (8 * num_columns + num_columns // 4)  # with their levels, and what zstd adds at worst
+    return values + 2 * sum(ids) + 32 * len(ids) + (num_rows // ROW_GROUP_TOKENS + 2) * headers
 
 
 def decode(data: bytes | memoryview, shape: ModelShape, location: str) -> Tokens:
@@ -179,6 +178,7 @@ def _row_groups(layout: Layout, gather: Callable[[int, int], Tokens], file_schem
         parts = max(1, len(table) // ROW_GROUP_TOKENS)
         for low, high in pairwise(len(table) * part // parts for part in range(parts + 1)):
             yield table.slice(low, high - low)
+        del tokens, columns, table  # before the next are gathered
         begin = end
 
 

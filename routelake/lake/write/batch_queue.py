@@ -7,6 +7,7 @@ import logging
 import math
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -82,7 +83,7 @@ class BatchQueue:
     ) -> QueuedBatch | None:
         """Queue an entry. None if the spool is full too and `block` is not set. The `reserve` doubles the memory."""
         with self._changed:
-            limit = self._limits.max_bytes * (2 if reserve else 1)
+            limit = self._limits.queue_bytes * (2 if reserve else 1)
             while True:
                 while self._state is State.PAUSED:
                     self._changed.wait()
@@ -239,6 +240,7 @@ class BatchQueue:
             try:
                 self._send(item)
             except Exception as error:  # whatever it is, the batch stays, and `flush` reports it
+                traceback.clear_frames(error.__traceback__)  # which would keep the batch and its files in memory
                 with self._changed:
                     if self._attempts.error is None:
                         logger.warning("run %r: a commit failed and will be retried: %s", self._run, error)
@@ -333,10 +335,9 @@ class BatchQueue:
         with self._changed:
             while self._has_work():
                 for number, item in enumerate(islice(self._queue, 1, 1 + _ENCODED_AHEAD), 1):
-                    if item.stage is Stage.FULL and self._attempts.error is None:  # or it is bound for the spool
+                    fits = sum(each.nbytes for each in islice(self._queue, number)) <= self._limits.ahead_bytes
+                    if item.stage is Stage.FULL and fits and not self._attempts.error:  # or it is bound for the spool
                         item.stage = Stage.ENCODING
-                        self._memory_bytes += item.nbytes  # for its files
-                        item.nbytes *= 2
                         return [each.batch for each in islice(self._queue, number + 1) if each.batch]
                 self._changed.wait()
             return None

@@ -169,3 +169,16 @@ def test_credentials_that_expire_are_looked_up_again(proxy, s3_url, monkeypatch,
                 writer.flush()
         issue(s3_server.SECRET)
     assert_stored_once(run, rows(5))
+
+
+def test_lakes_share_a_client_only_while_the_settings_are_the_same(s3_url, monkeypatch, tmp_path):
+    def client():
+        return routelake.Lake(s3_url)._store._client
+
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    first = client()
+    assert client() is first
+    (tmp_path / "config").write_text("[default]\nmax_attempts = 7\n")
+    assert client().meta.config.retries["total_max_attempts"] == 7
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-west-1")
+    assert client().meta.region_name == "eu-west-1"

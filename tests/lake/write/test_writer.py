@@ -280,3 +280,20 @@ def test_a_user_without_a_home_folder_can_write(run, monkeypatch):
     monkeypatch.delenv("ROUTELAKE_SPOOL")
     put(run, "b")
     assert run.request_ids() == ["a", "b"]
+
+
+def test_a_batch_is_at_most_an_eighth_of_the_memory_so_that_its_files_fit_beside_it(run, tmp_path):
+    with run.writer(max_bytes=8 << 20, batch_age=3600) as writer:
+        for number in range(3):
+            writer.append(str(number), tokens(30_001), rows(30_000))  # 1.2 MiB
+        assert run.get("2", timeout=60).complete
+        assert len(files_in(tmp_path / "lake", "expert_load")) == 3
+
+
+def test_asking_for_a_request_flushes_only_if_the_writer_holds_it(run):
+    with run.writer(batch_age=3600) as writer:
+        writer.append("a", tokens(6), rows(5))
+        writer._flush_if_holding(["b"])
+        assert run.request_ids() == []
+        writer._flush_if_holding(["b", "a"])
+        assert run.request_ids() == ["a"]
