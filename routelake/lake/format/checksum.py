@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from routelake.errors import FormatError
 
-Data = TypeVar("Data", bytes, memoryview)
+Data = TypeVar("Data", bound=bytes | memoryview)
 
 _MARK = b"RLKCRC32"
 

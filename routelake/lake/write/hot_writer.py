@@ -48,7 +48,7 @@ class HotWriter:
         with self._changed:
             while self._uncommitted and next(iter(self._uncommitted.values()))[1].stage is Stage.COMMITTED:
                 self._uncommitted.popitem(last=False)
-            needed = (request_id, columns.get("parent"))
+            needed: list[str] = [request_id, columns.get("parent") or ""]
             after = [(name, self._uncommitted[name][0]) for name in needed if name in self._uncommitted]
             self._uncommitted[request_id] = columns["captured_at"], batch
             self._uncommitted.move_to_end(request_id)
