@@ -240,7 +240,7 @@ class Committer:
             entries = [vars(segment.info) for segment in batch.segments] + batch.entries
             return all(map(self._attempts.is_known, entries))
 
-        def settled(entry: Mapping[str, Any]) -> dict[str, int]:
+        def settled(entry: Mapping[str, Any]) -> dict[str, Any]:
             return {"attempt": self._attempts.of(entry, adopted)} if "attempt" in entry else {}
 
         if are_known():

@@ -75,8 +75,9 @@ class Outdated:
         newest: dict[tuple[Any, ...], datetime] = {}
         for table, kind in product((stored.live, stored.superseded), (Kind.ANNOTATION, Kind.METRIC)):
             for row in _dated(of_kind(table, kind), ["kind", "step", "attempt", "annotations"]):
+                made: datetime = row["captured_at"]
                 for key in (place(row, name) for name, _ in row["annotations"]):
-                    newest[key] = max(row["captured_at"], newest.get(key, row["captured_at"]))
+                    newest[key] = max(made, newest.get(key, made))
 
         def still_newest(entry: Entry) -> list[tuple[str, float]]:
             moment, values = entry["captured_at"], entry["annotations"]
