@@ -7,6 +7,7 @@
 """
 
 import multiprocessing
+import os
 import re
 import shutil
 import statistics
@@ -108,7 +109,7 @@ class Page:
     """A copy of a lake, with a dashboard's memory of it."""
 
     def __init__(self, source: Path, copy: Path, steps: int, tended: bool) -> None:
-        lake = routelake.Lake(shutil.copytree(source, copy))
+        lake = routelake.Lake(shutil.copytree(source, copy, copy_function=os.link))
         self.run, self.step, self.tended, self.live = lake.run(RUN), steps, tended, LiveLake(lake)
         self.charts = Charts(self.live)
         self.upkeep = RunUpkeep(store_of(self.run), manifest_of(self.run), Settings(Retention(), 3600, None))
