@@ -20,12 +20,13 @@ test-installs: dev $(UV)
 test-peers: dev $(UV)
 	PATH="$$PATH:$(abspath $(dir $(UV)))" $(BIN)/python -m pytest tests/install -m peers --numprocesses 2
 
-# Real vLLM and SGLang on the CPU. The first time, each gets an environment of about 3.5 GB.
+# Real vLLM, SGLang, TRL and verl on the CPU. The first time, it builds three environments of about 3.5 GB.
 live: dev
 	PYTHON=$(PYTHON) .ci/vllm-env .engines/vllm
 	PYTHON=$(PYTHON) .ci/sglang-env .engines/sglang
+	PYTHON=$(PYTHON) .ci/verl-env .engines/verl
 	ROUTELAKE_VLLM_PYTHON=$(CURDIR)/.engines/vllm/bin/python ROUTELAKE_SGLANG_PYTHON=$(CURDIR)/.engines/sglang/bin/python \
-		$(BIN)/python -m pytest -m live
+		ROUTELAKE_VERL_PYTHON=$(CURDIR)/.engines/verl/bin/python $(BIN)/python -m pytest -m live
 
 lint: dev
 	$(BIN)/ruff check .
