@@ -91,13 +91,13 @@ class Functions:
         self, read: Callable[..., pa.Table], records: pa.Schema, key: str, runs: pa.Array, keys: pa.Array
     ) -> pa.Array:
         """One read for all rows of a run, which a filter has already thinned out."""
-        lists, list_of_row = [], np.empty(len(runs), np.int64)
+        lists, list_of_row = list[pa.Array](), np.empty(len(runs), np.int64)
         for run in runs.unique().to_pylist():
             rows = pc.indices_nonzero(pc.equal(runs, run)).to_numpy()
             asked = keys.take(rows).unique()
             found = self._read(run, read, records, asked.to_pylist())
             owners = pc.index_in(found[key], asked).to_numpy()
-            list_of_row[rows] = sum(map(len, lists)) + pc.index_in(keys.take(rows), asked).to_numpy()
+            list_of_row[rows] = sum(len(each) for each in lists) + pc.index_in(keys.take(rows), asked).to_numpy()
             lists.append(
                 _lists(found.take(np.argsort(owners, kind="stable")), np.bincount(owners, minlength=len(asked)))
             )

@@ -65,4 +65,5 @@ def _parsed(run: RunTables, given: dict[str, Any]) -> tuple[CellFilter, Collecti
     if (first, last) != (None, None):
         low, high = max(first or 0, 0), math.inf if last is None else last
         steps = [step for step in steps if low <= step <= high]
-    return CellFilter(**given | {"labels": tuple(sorted((given["labels"] or {}).items()))}), steps
+    given["labels"] = tuple(sorted((given["labels"] or {}).items()))
+    return CellFilter(**given), steps

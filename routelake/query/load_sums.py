@@ -122,7 +122,7 @@ class LoadSums:
 
         `per` is "step", "minute", "hour", or "period": the step, and the hour where there is none.
         """
-        periods = defaultdict(list)
+        periods: dict[Period, list[_Share]] = defaultdict(list)
         for (step, minute), shares in self._shares(replace(wanted, minutes=MINUTES.get(per)), steps).items():
             periods[NONE if per in MINUTES else step, NONE if per == "step" else minute] += shares
         with self._remembered.lock:

@@ -33,7 +33,9 @@ class _History:
         self.requests, self.conflicts = Carried(), conflicts.Watch()
         self.tallies, self.arrivals = Carried(tallies.sum_tallies), Carried(tallies.sum_arrivals)
         self.metrics = appended.Appended(lambda snapshot: snapshot.state.metrics, appended.more_metrics)
-        self.rollups = appended.Appended(partial(appended.rollups_of, cache), partial(appended.more_rollups, cache))
+        self.rollups: appended.Appended[appended.Rollups] = appended.Appended(
+            partial(appended.rollups_of, cache), partial(appended.more_rollups, cache)
+        )
         self.load = Remembered()
 
 

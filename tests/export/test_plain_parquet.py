@@ -88,3 +88,16 @@ def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path, export, pl
     (mine := tmp_path / "out" / "tokens" / "mine.parquet").write_text("mine")
     status, _, err = export(lake, "r")
     assert status == 1 and "mine.parquet is not from an export" in err and mine.exists()
+
+
+def test_branches_and_shared_prompts_are_exported_whole(tmp_path, export, plain):
+    run = routelake.Lake(tmp_path / "lake").create_run("r", SHAPE, share_prefixes=True)
+    experts = {name: np.concatenate([rows(600), rows(9, seed=ord(name))]) for name in "abc"}
+    with run.writer() as writer:
+        for name in "ab":
+            writer.append(name, tokens(610), experts[name], prompt_tokens=600, cached_tokens=600 * (name == "b"))
+            writer.flush()
+        writer.append("c", tokens(610), experts["c"][600:], start=600, parent="b")
+    assert export(tmp_path / "lake", "r").status == 0
+    found = plain("SELECT request_id, parent, list(experts ORDER BY position) FROM tokens WHERE valid GROUP BY ALL")
+    assert sorted(found) == [(name, "b" if name == "c" else None, each.tolist()) for name, each in experts.items()]
