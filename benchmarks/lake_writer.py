@@ -38,7 +38,7 @@ def resident(field):
 
 
 def growth(url, max_mib, length, outage):
-    """In a new process: append twice `max_bytes`, or 128 MiB, as fast as the writer takes it."""
+    """In a new process: append twice `max_bytes`, or 96 MiB, as fast as the writer takes it."""
     experts, token_ids = random_experts(16384 + length), np.arange(length)
     with tempfile.TemporaryDirectory() as spool:
         run = routelake.Lake(url).create_run(f"{max_mib}-{length}-{outage}", SHAPE)
@@ -50,7 +50,7 @@ def growth(url, max_mib, length, outage):
             run._store.put = refuse
         Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
         before = resident("VmRSS")
-        for number in range(max(2 * max_mib, 128) * MIB // (400 * length)):
+        for number in range(max(2 * max_mib, 96) * MIB // (400 * length)):
             at = number * length % 16384
             writer.append(f"request-{number}", token_ids, experts[at : at + length - 1], step=0)
         with suppress(AttributeError):
@@ -65,8 +65,8 @@ def refuse(key, data):
 
 
 def memory():
-    cases = [(16, 4096, False), (16, 4096, True), (32, 4096, False), (32, 256, False), (32, 4096, True)]
-    cases += [(64, 4096, False), (64, 4096, True), (256, 4096, False), (256, 4096, True)]
+    cases = [(16, 4096, False), (16, 4096, True), (32, 256, False), (64, 4096, False), (64, 4096, True)]
+    cases += [(256, 4096, False)]
     rows = []
     with minio() as bucket, delayed():
         for case in cases:

@@ -28,8 +28,9 @@ class Limits:
 
     @property
     def queue_bytes(self) -> int:
-        """For the batches' rows. The rest is towards their files."""
-        return min(self.max_bytes, max(self.max_bytes * 3 // 4, _SMALL_BATCH))
+        """For the batches' rows. The rest is towards their files, and under a small limit the one thread's memory."""
+        rest = min(max(self.max_bytes // 4, 8 << 20), self.max_bytes // 2)
+        return min(self.max_bytes, max(self.max_bytes - rest, _SMALL_BATCH))
 
     @property
     def ahead_bytes(self) -> int:
