@@ -2,7 +2,7 @@
 
     python -m benchmarks.upkeep [all_steps|keep_steps|keep_bytes|memory]...
 
-Calls and bytes do not depend on the machine. `memory` takes about five minutes and 3 GB of disk; UPKEEP_REQUESTS makes
+Calls and bytes do not depend on the machine. `memory` takes about seven minutes; UPKEEP_REQUESTS makes
 it smaller.
 """
 

@@ -16,7 +16,7 @@ from routelake.lake.format.commit import Kind, of_kind
 from routelake.lake.format.ledger import Ledger
 from routelake.lake.internal import read_upkeep_status
 from routelake.lake.upkeep import compact_parts, compact_rollups, passes
-from tests.lake.common import calls_to, failing, outage, put, rows, tokens, watched
+from tests.lake.common import SHAPE, calls_to, failing, outage, put, rows, tokens, watched
 from tests.lake.upkeep.common import new_run, steps_of, stored, tend, write
 
 
@@ -186,6 +186,15 @@ def test_two_copies_work_beside_a_writer(small_parts):
     tend(run, keep_steps=3)
     assert (steps_of(run), run.verify().ok) == ([9, 10, 11], True)
     assert routelake.connect(lake).sql("SELECT sum(tokens) FROM expert_load").fetchall() == [(24 * rows(5).size,)]
+
+
+def test_on_s3_later_passes_free_the_space_without_a_listing_of_the_data(s3_url):
+    lake = routelake.Lake(s3_url)
+    tend(run := lake.create_run("run", SHAPE, buckets=1))
+    for steps in (range(2), range(2, 3)):
+        write(run, steps)
+        tend(run, keep_steps=1)
+    assert (steps_of(run), len(stored(lake, "tokens")), status_of(run).collected) == ([2], 1, 2)
 
 
 def test_the_thread_outlives_an_outage_and_makes_a_last_pass(caplog):
