@@ -102,6 +102,8 @@ def one_step(ray, url):
     with recorded(url) as tended:
         upkeep.tend()
     upkeep_seconds = time.process_time() - begun
+    for actor in writers:  # closing 256 writers would only add calls
+        ray.kill(actor)
     return [
         row(f"{WRITERS} writers", written),
         row("the driver", located) | {"cpu_s": locate_seconds, "plan_bytes": len(pickle.dumps(plans)) / REQUESTS},
