@@ -61,13 +61,12 @@ def _watch(name: str, action: Callable[[Any], None], module: ModuleType) -> None
 
 def _forward(name: str, home: str, module: ModuleType) -> None:
     """Python asks a module's `__getattr__` only for what the module lacks, so an older SGLang stays as it is."""
+    own = vars(module).get("__getattr__", partial(object.__getattribute__, module))
 
     def moved(asked: str) -> Any:
-        if asked != name:
-            raise AttributeError(f"module {module.__name__!r} has no attribute {asked!r}")
-        return getattr(importlib.import_module(f"sglang.srt.{home}"), name)
+        return getattr(importlib.import_module(f"sglang.srt.{home}"), name) if asked == name else own(asked)
 
-    vars(module).setdefault("__getattr__", moved)
+    vars(module)["__getattr__"] = moved
 
 
 def _turn_on(trainer: Any) -> None:

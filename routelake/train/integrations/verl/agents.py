@@ -26,8 +26,8 @@ def install(worker: Any, attempt: int) -> None:
 
 def take_rewards(worker: Any) -> dict[str, float]:
     """By key, since the last call. Groups that verl filters out or drops are among them."""
-    rewards: dict[str, float]
-    rewards, worker.routelake.rewards = worker.routelake.rewards, {}
+    rewards: dict[str, float] = worker.routelake.rewards
+    worker.routelake.rewards = {}
     return rewards
 
 

@@ -45,7 +45,8 @@ NAMES: dict[str, dict[str, tuple[str, ...]]] = {
         f"{_FSDP}.prepare_model_inputs": ("micro_batch",),
     },
     "megatron": {f"{_MEGATRON}:set_router_replay_data": ("layers_topk_idx", "replay_mask")},
-} | {name: {f"{server}.launch_server": (), f"{server}.set_global_steps": ()} for name, server in _SERVERS.items()}
+    **{name: {f"{server}.launch_server": (), f"{server}.set_global_steps": ()} for name, server in _SERVERS.items()},
+}
 
 
 def moved(part: str) -> list[str]:

@@ -49,7 +49,8 @@ def with_plans(run: Run, samples: Sequence[Sample], settings: Settings, tally: T
     for each in samples:
         if each.key is not None:
             needed[each.key] = max(each.num_tokens, needed.get(each.key, 0))
-    plans, deadline = {}, time.monotonic() + settings.timeout
+    plans: dict[str, Any] = {}
+    deadline = time.monotonic() + settings.timeout
     # After each turn a request looks complete, so only its length shows that a later turn is still to come.
     while needed:
         patience = replace(settings, timeout=max(deadline - time.monotonic(), 0))

@@ -34,8 +34,8 @@ def install(process: Any, settings: Settings, shape: ModelShape) -> None:
 
 
 def take_tally(process: Any) -> Tally:
-    tally: Tally
-    tally, process.routelake.tally = process.routelake.tally, Tally()
+    tally: Tally = process.routelake.tally
+    process.routelake.tally = Tally()
     return tally
 
 

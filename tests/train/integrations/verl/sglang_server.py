@@ -26,9 +26,8 @@ async def main(folder):
     rollout, model = config.actor_rollout_ref.rollout, config.actor_rollout_ref.model
     RolloutReplicaRegistry.get("sglang")
     assert not internals.moved("sglang")
-    internals.find(
-        "sglang.srt.utils.common:add_prometheus_middleware"
-    )  # verl imports these two only when it needs them
+    # verl imports these two only when it needs them.
+    internals.find("sglang.srt.utils.common:add_prometheus_middleware")
     internals.find("sglang.srt.model_executor.model_runner:LocalSerializedTensor")
     theirs = internals.find("verl.workers.rollout.sglang_rollout.async_sglang_server:SGLangHttpServer")
     server = type("Server", (servers.Recording, theirs), {})(rollout, model, RolloutMode.STANDALONE, [], 0, 0, 1, "", 0)
