@@ -40,16 +40,21 @@ class _Globals(dict[str, Any]):
 
 
 def can_rebind(method: Any) -> bool:
-    return type(method) is MethodType and _rebound(method.__func__, type(method.__self__)) is not None
+    return _rebound_method(method) is not None
 
 
 def call_rebound(top_k: TopK, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    function, token = _rebound(method.__func__, type(method.__self__)), _TOP_K.set(top_k)
+    function, token = _rebound_method(method), _TOP_K.set(top_k)
     assert function is not None
     try:
         return function(method.__self__, *args, **kwargs)
     finally:
         _TOP_K.reset(token)
+
+
+def _rebound_method(method: Any) -> FunctionType | None:
+    owner: Any = type(getattr(method, "__self__", None))
+    return _rebound(method.__func__, owner) if type(method) is MethodType else None
 
 
 @lru_cache(256)
