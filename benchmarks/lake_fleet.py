@@ -132,7 +132,7 @@ def at_full_size(url):
 def fleet(bucket):
     with tempfile.TemporaryDirectory() as spool:
         os.environ["ROUTELAKE_SPOOL"] = spool
-        os.environ["RAY_worker_niceness"] = "0"  # or other work on the machine starves the actors
+        os.environ.update(RAY_worker_niceness="0")  # or other work on the machine starves the actors
         with ray_cluster.serve() as cluster:
             import ray
 
