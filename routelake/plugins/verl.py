@@ -3,7 +3,6 @@
 verl only imports it, in every process, and long before it has a configuration or has imported its trainers.
 """
 
-import importlib
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
@@ -12,13 +11,6 @@ from types import ModuleType
 from typing import Any
 
 OPTION = "routelake"  # at the top of verl's configuration
-
-# verl 0.9.1 was written for SGLang 0.5, and our plugin for 1.0.1. By module: a name that left it, and where to.
-_MOVED_IN_SGLANG = {
-    "utils": ("set_prometheus_multiproc_dir", "entrypoints.server_utils"),
-    "utils.common": ("add_prometheus_middleware", "entrypoints.server_utils"),
-    "model_executor.model_runner": ("LocalSerializedTensor", "model_executor.model_runner_components.weight_updater"),
-}
 
 
 class AfterImport:
@@ -59,16 +51,6 @@ def _watch(name: str, action: Callable[[Any], None], module: ModuleType) -> None
     watched.__init__ = __init__
 
 
-def _forward(name: str, home: str, module: ModuleType) -> None:
-    """Python asks a module's `__getattr__` only for what the module lacks, so an older SGLang stays as it is."""
-    own = vars(module).get("__getattr__", partial(object.__getattribute__, module))
-
-    def moved(asked: str) -> Any:
-        return getattr(importlib.import_module(f"sglang.srt.{home}"), name) if asked == name else own(asked)
-
-    vars(module)["__getattr__"] = moved
-
-
 def _turn_on(trainer: Any) -> None:
     from routelake.train.integrations.verl.driver import turn_on
 
@@ -84,5 +66,3 @@ def _record(manager: Any) -> None:
 AfterImport("verl.trainer.ppo.v1.trainer_base", partial(_watch, "PPOTrainer", _turn_on))
 # Every trainer makes one of these, so it is also where the other trainers are refused.
 AfterImport("verl.workers.rollout.llm_server", partial(_watch, "LLMServerManager", _record))
-for _module, _move in _MOVED_IN_SGLANG.items():
-    AfterImport(f"sglang.srt.{_module}", partial(_forward, *_move))

@@ -19,7 +19,7 @@ from routelake.models.patches import Wrapper, wrap
 from routelake.train.integrations.job.life import Job
 from routelake.train.integrations.job.metrics import Tally
 from routelake.train.integrations.job.settings import Settings
-from routelake.train.integrations.verl import agents, configuration, internals, workers
+from routelake.train.integrations.verl import agents, configuration, internals, servers, workers
 from routelake.train.integrations.verl.samples import KEYS, SAMPLES, Sample, with_plans
 
 logger = logging.getLogger("routelake.train")
@@ -33,6 +33,7 @@ def turn_on(trainer: Any, option: Any) -> None:
     internals.check("driver")
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
     configuration.check(config, model.hf_config, settings)
+    servers.check(config.actor_rollout_ref.rollout.name)
     trainer.routelake = Driver(trainer, Job(settings, read_shape(model.hf_config), model.path))
     configuration.amend(config, settings)
 

@@ -6,11 +6,24 @@ from functools import partial
 from typing import Any
 
 import ray
+from verl.workers.rollout.replica import get_rollout_replica_class
 
 from routelake.capture.engines.control import control
 from routelake.errors import InputError
 from routelake.train.integrations.verl import internals
 from routelake.train.integrations.verl.configuration import ENGINE_OPTION
+
+
+def check(engine: str) -> None:
+    """The releases of an engine that routelake records may be newer than those that verl can drive."""
+    try:
+        get_rollout_replica_class(engine)
+    except ImportError as error:
+        raise InputError(
+            f"routelake cannot run with actor_rollout_ref.rollout.name={engine}: "
+            f"this verl does not work with the release of it that is installed ({error})"
+        ) from error
+    internals.check(engine)
 
 
 def record(manager: Any) -> None:
@@ -19,7 +32,6 @@ def record(manager: Any) -> None:
         raise InputError(
             "routelake runs only in verl's default trainer: verl.trainer.main_ppo with trainer.use_v1=True"
         )
-    internals.check(manager.rollout_config.name)
     manager.rollout_replica_class = partial(_replica, manager.rollout_replica_class)
 
 

@@ -2,10 +2,23 @@
 
 import asyncio
 import os
+import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+
+
+def bridge():
+    """verl 0.9.1 is for SGLang 0.5. This is enough for its server to start 1.0.1, though not to update its weights."""
+    from sglang.srt import utils
+    from sglang.srt.entrypoints import server_utils
+
+    utils.set_prometheus_multiproc_dir = server_utils.set_prometheus_multiproc_dir
+    from verl.workers.rollout.sglang_rollout import async_sglang_server
+
+    names = [SimpleNamespace(name=name) for name in async_sglang_server.ServerArgs.__struct_fields__]
+    async_sglang_server.dataclasses = SimpleNamespace(fields=lambda _: names)
 
 
 async def main(folder):
@@ -13,7 +26,7 @@ async def main(folder):
     import torch
     import transformers
     from verl.workers.rollout.llm_server import LLMServerClient
-    from verl.workers.rollout.replica import RolloutMode, RolloutReplicaRegistry
+    from verl.workers.rollout.replica import RolloutMode
 
     import routelake
     from routelake.train.integrations.job.settings import Settings
@@ -24,11 +37,14 @@ async def main(folder):
         config = hydra.compose("ppo_trainer", os.environ["OVERRIDES"].split())
     configuration.amend(config, Settings(lake=str(folder / "lake"), run="r"))
     rollout, model = config.actor_rollout_ref.rollout, config.actor_rollout_ref.model
-    RolloutReplicaRegistry.get("sglang")
-    assert not internals.moved("sglang")
-    # verl imports these two only when it needs them.
-    internals.find("sglang.srt.utils.common:add_prometheus_middleware")
-    internals.find("sglang.srt.model_executor.model_runner:LocalSerializedTensor")
+    try:
+        servers.check("sglang")
+    except routelake.InputError as error:
+        assert "rollout.name=sglang" in str(error)
+    else:
+        raise AssertionError("this verl can load this SGLang: try a whole job, and correct docs/verl.md")
+    bridge()
+    servers.check("sglang")
     theirs = internals.find("verl.workers.rollout.sglang_rollout.async_sglang_server:SGLangHttpServer")
     server = type("Server", (servers.Recording, theirs), {})(rollout, model, RolloutMode.STANDALONE, [], 0, 0, 1, "", 0)
     await server.launch_server()
@@ -71,4 +87,8 @@ async def main(folder):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(Path.cwd()))
+    try:
+        asyncio.new_event_loop().run_until_complete(main(Path.cwd()))
+    except BaseException:
+        traceback.print_exc()
+    os._exit(0)  # verl never stops its server, and Python would wait for SGLang's processes. The test ends them.

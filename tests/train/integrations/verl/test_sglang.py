@@ -37,7 +37,7 @@ def test_sglang_records_the_turns_of_an_agent_loop_under_verls_server(tmp_path):
         ROUTELAKE_LAKE="",
         ROUTELAKE_RUN="",
         OVERRIDES=" ".join(f"++actor_rollout_ref.{name}={value}" for name, value in overrides.items()),
-        VERL_USE_EXTERNAL_MODULES=f"{__package__}.cpu,routelake.plugins.verl",
+        VERL_USE_EXTERNAL_MODULES=f"{__package__}.cpu",
     )
     settings["PYTHONPATH"] += os.pathsep + os.pathsep.join(map(site_packages, [live.PYTHON, launch.PYTHON]))
     with open(tmp_path / "log", "w") as log:
