@@ -21,7 +21,7 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from routelake.dashboard import queries
+from routelake.dashboard import placement, queries
 from routelake.dashboard.charts import Answer, Canceller, Charts
 from routelake.dashboard.guard import Guard
 from routelake.dashboard.live import LiveLake, LiveRun
@@ -54,6 +54,7 @@ def create_app(lake: Lake, options: Options) -> Starlette:
     routes = [
         Route("/", lambda request: FileResponse(_STATIC / "index.html")),
         Route("/api/lake", api.lake),
+        Route("/api/charts/placement", api.placement),
         Route("/api/charts/{name}", api.chart),
         Route("/api/sql", api.sql, methods=["POST"]),
         Route("/metrics", api.metrics),
@@ -110,6 +111,18 @@ class _Api:
 
         return await _while_connected(request, respond, canceller.cancel)
 
+    async def placement(self, request: Request) -> Response:
+        arguments, canceller = dict(request.query_params), Canceller()
+        as_csv = arguments.pop("format", None) == "csv"
+        values = queries.parse(arguments)
+
+        def respond() -> Response:
+            answer = placement.what_if(self._live, values, canceller)
+            command = placement.command(_without_password(self._live.url), values)
+            return _csv(answer, "placement") if as_csv else _json(vars(answer) | {"query": command})
+
+        return await _while_connected(request, respond, canceller.cancel)
+
     async def sql(self, request: Request) -> Response:
         body, cancelled = b"", threading.Event()
         async for chunk in request.stream():
@@ -129,13 +142,12 @@ class _Api:
         """Add a column with each token's text."""
         if "token_id" not in answer.columns:
             return answer
-        run = self._live.look(_ANY_AGE).found.get(query.runs[0])
-        words = (run and of_model(run.run.model)) or self._options.vocabulary
+        words = of_model(self._live.find(query.runs[0], _ANY_AGE).run.model) or self._options.vocabulary
         ids = [row[answer.columns.index("token_id")] for row in answer.rows]
         if words is None:
             texts: list[str | None] = [None] * len(ids)
         else:
-            texts = words.in_sequence(ids) if "position" in answer.columns else words.apart(ids)
+            texts = words.in_sequence(ids) if query.request is not None else words.apart(ids)
         return Answer([*answer.columns, "text"], [(*row, text) for row, text in zip(answer.rows, texts, strict=True)])
 
 
@@ -156,6 +168,8 @@ def _describe(live: LiveRun) -> dict[str, object]:
         "model": manifest.model,
         "ranked": manifest.ranked,
         "finished": live.tables.snapshot.state.finished,
+        "attempt": live.tables.snapshot.attempt,
+        "audit_of": manifest.metadata.get("audit_of"),
         "version": live.version,
     }
 

@@ -82,6 +82,12 @@ class Charts:
             return self._remembered(query, [self._live.find(name, 0) for name in names], canceller)
 
     def _ask(self, query: Query, runs: Sequence[LiveRun], canceller: Canceller) -> Answer:
+        if query.request is not None:
+            with suppress(*RUN_FAULTS):  # only the whole run can tell damage from compaction
+                return self._execute(query, [self._live.narrowed(run, query.request) for run in runs], canceller)
+        return self._execute(query, runs, canceller)
+
+    def _execute(self, query: Query, runs: Sequence[LiveRun], canceller: Canceller) -> Answer:
         with self._live.cursor(runs) as cursor:
             canceller.watch(cursor)
             cursor.execute(query.sql, dict(query.values))

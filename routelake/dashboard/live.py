@@ -2,11 +2,12 @@
 
 import itertools
 import os
+import re
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import duckdb
 from cachetools import LRUCache, cached
@@ -23,7 +24,8 @@ from routelake.query.tables import RunTables
 
 _FRESH_SECONDS = 1.0  # however many pages are open, the store is asked no more often
 _RENEW_SECONDS = 60.0  # a silent writer, or overdue upkeep, is an alert that no commit brings
-_CACHED_CONNECTIONS = 16
+_CACHED_CONNECTIONS, _CACHED_ATTEMPTS = 16, 4
+_ATTEMPT = re.compile(r"(.+)@(0|[1-9][0-9]{0,9})", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,12 @@ class LiveLake:
         self._connections = LRUCache[tuple[RunTables, ...], DuckDBPyConnection](_CACHED_CONNECTIONS)
         self._cache_lock = threading.Lock()
         self._connect = cached(self._connections, lambda tables: tables, self._cache_lock)(connect_tables)
+        self._attempts = LRUCache[tuple[str, str], LiveRun](_CACHED_ATTEMPTS)
+        self.narrowed = cached(
+            LRUCache[tuple[str, str], LiveRun](_CACHED_CONNECTIONS),
+            lambda run, request_id: (run.version, request_id),
+            threading.Lock(),
+        )(self._narrow)
 
     def look(self, max_age: float = _FRESH_SECONDS) -> ByRun[LiveRun]:
         """The runs as they were at most `max_age` seconds ago. An unreadable one is tried again at each look."""
@@ -60,7 +68,10 @@ class LiveLake:
         return self._runs
 
     def find(self, name: str, max_age: float) -> LiveRun:
-        if name not in (runs := self.look(max_age)).found and name not in (runs := self.look()).found:
+        """NAME@N is a run as its attempt N left it, unless a run has that name."""
+        if name not in (runs := self.look(max_age)).found and (past := self._abandoned(runs, name)):
+            return past
+        if name not in runs.found and name not in (runs := self.look()).found:
             error = runs.unreadable.get(name)
             if error is None:
                 raise NotFoundError(f"there is no run {name!r} in this lake")
@@ -80,6 +91,26 @@ class LiveLake:
                 with self._cache_lock:
                     self._connections.pop(tables, None)
             raise ours from error
+
+    def _abandoned(self, runs: ByRun[LiveRun], name: str) -> LiveRun | None:
+        named = _ATTEMPT.fullmatch(name) if name not in runs.unreadable else None
+        now = runs.found.get(named[1]) if named else None
+        if not named or not now or int(named[2]) >= now.tables.snapshot.attempt:
+            return None
+        key, version = (manifest_of(now.run).uid, name), f"{now.version}@{named[2]}"
+        with self._cache_lock:
+            known = self._attempts.get(key)
+            if known is None or known.version != version:
+                snapshot, number = now.tables.snapshot.as_of(int(named[2])), next(self._numbers)
+                tables = known.tables.followed_by(snapshot, number) if known else None
+                tables = tables or RunTables(snapshot, number, self._files, name)
+                known = self._attempts[key] = replace(now, tables=tables, version=version)
+            return known
+
+    def _narrow(self, run: LiveRun, request_id: str) -> LiveRun:
+        """The run with one request alone, so that its page costs the same in a run of any size."""
+        snapshot = run.tables.snapshot.subset([request_id])
+        return replace(run, tables=RunTables(snapshot, next(self._numbers), self._files, run.tables.name))
 
     def _follow(self, run: Run) -> LiveRun:
         known = self._runs.found.get(run.name)

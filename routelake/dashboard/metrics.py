@@ -23,6 +23,13 @@ _GAUGES = {
             ("captured_at", "last_capture_timestamp_seconds", "When the newest segment was captured."),
         ],
     ),
+    "newest_mismatch": (
+        ["run"],
+        [
+            ("router_mismatch", "router_mismatch_ratio", "The newest routelake/router_mismatch of the trainer."),
+            ("k3_kl", "k3_kl", "The newest routelake/k3_kl of the trainer."),
+        ],
+    ),
     "alert_counts": (["run", "kind"], [("alerts", "alerts", "Rows of the alerts view.")]),
     "newest_balance": (
         ["run", "layer"],

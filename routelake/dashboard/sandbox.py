@@ -3,6 +3,7 @@
 Each query gets a new connection that can read the lake's snapshot and nothing else, and cannot be reconfigured.
 """
 
+import math
 import multiprocessing
 import queue
 import re
@@ -18,8 +19,9 @@ from typing import Any
 import duckdb
 import psutil
 
-from routelake.dashboard.live import LiveLake
+from routelake.dashboard.live import LiveLake, LiveRun
 from routelake.errors import InputError, RouteLakeError
+from routelake.lake.internal import ByRun
 from routelake.lake.lake import Lake
 from routelake.query import results
 from routelake.query.bridge import PROTOCOL
@@ -156,6 +158,7 @@ def _execute(live: LiveLake, query: str, limits: Limits) -> Result:
     settings = _SETTINGS | {"memory_limit": f"{limits.memory_bytes * 3 // 4}B"}
     runs, warnings = live.look(0), list[str]()
     tables = [each.tables for each in runs.found.values()]
+    tables += [live.find(name, math.inf).tables for name in _attempts_named(runs, query)]
     with connect_tables(tables, settings, runs.unreadable, warnings.append) as connection:
         connection.execute(_LOCK_DOWN)
         statements = connection.extract_statements(query)
@@ -171,6 +174,13 @@ def _execute(live: LiveLake, query: str, limits: Limits) -> Result:
                 return Result(columns, rows, truncated=True, warnings=warnings)
             rows.append(row)
         return Result(columns, rows, truncated=False, warnings=warnings)
+
+
+def _attempts_named(runs: ByRun[LiveRun], query: str) -> list[str]:
+    """A query sees an abandoned attempt only if it spells out 'NAME@N', so that no sum over the lake counts twice."""
+    names = (f"{name}@{number}" for name, run in runs.found.items() for number in range(run.tables.snapshot.attempt))
+    free = (name for name in names if name not in runs.found and name not in runs.unreadable)
+    return [name for name in free if "'" + name.replace("'", "''") + "'" in query]
 
 
 def _reads_only(statement: duckdb.Statement) -> bool:

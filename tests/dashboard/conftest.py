@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.dashboard import troubled
 from tests.query import granite
 
 serving = pytest.importorskip("tests.dashboard.serving", reason="needs the dashboard extra")
@@ -11,6 +12,13 @@ serving = pytest.importorskip("tests.dashboard.serving", reason="needs the dashb
 def granite_url(tmp_path_factory):
     """A dashboard of the lake of tests/query/granite.py."""
     with serving.serve(granite.write(str(tmp_path_factory.mktemp("dashboard")))) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def troubled_url(tmp_path_factory):
+    """A dashboard of the lake of troubled.py."""
+    with serving.serve(troubled.write(str(tmp_path_factory.mktemp("troubled")))) as url:
         yield url
 
 

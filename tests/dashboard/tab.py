@@ -1,6 +1,6 @@
 """A browser's tab on a dashboard."""
 
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from playwright.sync_api import expect
 
@@ -36,6 +36,29 @@ class Tab:
 
     def tile(self, title):
         return self.page.locator(".tile").filter(has=self.page.get_by_text(title, exact=True)).locator("b")
+
+    def state(self):
+        return dict(parse_qsl(urlsplit(self.page.url).query))
+
+    def column(self, chart, number=1):
+        return self.card(chart).locator(f"tbody td:nth-child({number})")
+
+    def place(self, chart, x, y=None):
+        """Where a value of a chart's axes lies in the window."""
+        plot = self.card(chart).locator(".js-plotly-plot")
+        plot.scroll_into_view_if_needed()
+        return plot.evaluate(
+            """(node, [x, y]) => {
+                const [{ left, top }, { xaxis, yaxis }] = [node.getBoundingClientRect(), node._fullLayout];
+                return [left + xaxis._offset + xaxis.d2p(x), top + yaxis._offset + (y === null ? 20 : yaxis.d2p(y))];
+            }""",
+            [x, y],
+        )
+
+    def click_at(self, chart, x, y=None):
+        self.page.mouse.move(*(place := self.place(chart, x, y)))
+        expect(self.card(chart).locator(".hoverlayer > g").first).to_be_visible()
+        self.page.mouse.click(*place)
 
     def click_cell(self, layer, column, shape=(24, 32)):
         area = self.card("heatmap").locator(".nsewdrag").bounding_box()

@@ -64,7 +64,7 @@ def test_a_collapse_is_one_entry_and_missing_routing_leads_to_its_requests(tab, 
     entries.get_by_text("and 31 dead experts").click()
     expect(entries.first.get_by_role("link")).to_have_count(32)
     entries.last.get_by_role("link").click()
-    expect(tab.card("requests").locator("tbody a")).to_have_text(["gap"])
+    expect(tab.card("requests").locator("tbody td:first-child")).to_have_text(["gap"])
 
 
 def test_the_tiles_follow_the_label_and_lines_break_where_steps_are_missing(tab, url):
@@ -165,6 +165,8 @@ def test_no_page_is_wider_than_a_phone(tab, url):
     tab.page.set_viewport_size({"width": 360, "height": 740})
     pages = {
         "overview": "alerts",
+        "health": "coverage_history",
+        "placement": "placement",
         "run": "ranks",
         "requests": "requests",
         "compare": "drift",

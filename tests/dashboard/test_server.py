@@ -25,6 +25,12 @@ def chart(url, name, **values):
     return get(f"{url}/api/charts/{name}", params=values)
 
 
+def records(url, name, **values):
+    response = chart(url, name, **values)
+    assert response.status_code == 200, response.text
+    return [dict(zip(response.json()["columns"], row, strict=True)) for row in response.json()["rows"]]
+
+
 def test_a_chart_its_download_and_its_shown_query_agree(granite_url):
     filters = {"run": "grpo", "first_step": 1, "phase": "response", "label": "domain", "value": "code"}
     expected = granite.load(first_step=1, phase="response", labels={"domain": "code"}).ravel().tolist()

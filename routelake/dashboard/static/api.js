@@ -1,10 +1,13 @@
 // Calls to the server.
 import { encode } from "./state.js";
 
+const MAX_URL = 60_000; // characters; the server cuts off a request whose head passes 64 KiB
+
 export async function call(url, options) {
+  if (url.length > MAX_URL) throw new Error("The address is too long for the server: shorten a filter.");
   let response;
   try {
-    response = await fetch(url, options);
+    response = await fetch(url, { ...options, referrerPolicy: "strict-origin" }); // or each call would repeat a long address
   } catch (error) {
     throw error.name === "AbortError" ? error : new Error("The dashboard's server does not answer.");
   }

@@ -1,7 +1,9 @@
 // Shows the page that the URL names, and keeps it in step with the lake.
 import { call } from "./api.js";
 import { comparePage } from "./pages/compare.js";
+import { healthPage } from "./pages/health.js";
 import { overviewPage } from "./pages/overview.js";
+import { placementPage } from "./pages/placement.js";
 import { requestPage } from "./pages/request.js";
 import { requestsPage } from "./pages/requests.js";
 import { runPage } from "./pages/run.js";
@@ -12,9 +14,9 @@ import { blank, el, leftOut, link, renew } from "./ui.js";
 
 const POLL_MS = 2000;
 // A page is made from its run, and has `nodes`, `parts` to stop when it is left, and `update(state, context)`.
-const PAGES = { overview: overviewPage, run: runPage, requests: requestsPage, request: requestPage, compare: comparePage, sql: sqlPage };
-const OF_A_RUN = ["run", "requests", "request", "compare"];
-const TABS = { overview: "Overview", run: "Run", requests: "Requests", compare: "Compare", sql: "SQL" };
+const OF_A_RUN = { health: healthPage, run: runPage, requests: requestsPage, request: requestPage, compare: comparePage, placement: placementPage };
+const PAGES = { overview: overviewPage, ...OF_A_RUN, sql: sqlPage };
+const TABS = { overview: "Overview", health: "Health", run: "Run", requests: "Requests", compare: "Compare", placement: "Placement", sql: "SQL" };
 const [root, nav, live, trouble, themes] = ["page", "nav", "live", "trouble", "theme"].map((id) => document.getElementById(id));
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
@@ -35,14 +37,24 @@ function create(name, state, run) {
   return run ? PAGES[name](run) : still(blank(`There is no run “${state.run}”`, link({}, "See the lake's runs")));
 }
 
+// The runs, each followed by its abandoned attempts if the state names it or one of them. Those are runs named NAME@N.
+function offeredRuns({ run, other }) {
+  return lake.runs.flatMap((own) => {
+    const all = Array.from({ length: own.attempt }, (_, attempt) => ({ ...own, name: `${own.name}@${attempt}`, attempt, of: own.name }));
+    const attempts = all.filter(({ name }) => !lake.runs.some((each) => each.name === name));
+    return [own, ...attempts].some(({ name }) => name === run || name === other) ? [own, ...attempts] : [own];
+  });
+}
+
 async function render() {
   const theme = (document.documentElement.dataset.theme = themes.value || (prefersDark.matches ? "dark" : "light"));
   if (!lake) return;
   const state = current();
   const name = state.page ?? "overview";
-  const run = state.run === undefined ? lake.runs[0] : lake.runs.find((each) => each.name === state.run);
+  lake.offered = offeredRuns(state);
+  const run = state.run === undefined ? lake.runs[0] : lake.offered.find((each) => each.name === state.run);
   // A link must name its run: the first run of the lake may be another tomorrow.
-  if (state.run === undefined && run && OF_A_RUN.includes(name)) return change({ run: run.name }, true);
+  if (state.run === undefined && run && Object.hasOwn(OF_A_RUN, name)) return change({ run: run.name }, true);
   const key = JSON.stringify([name, state.request, name === "sql" || [state.run, run?.uid, run ? null : lake.unreadable]]);
   if (key !== shown.key) {
     for (const part of shown.parts ?? []) part.stop();
@@ -56,7 +68,7 @@ async function render() {
   }
   updates++;
   try {
-    await shown.update({ ...state, run: run?.name }, { lake, theme, version: run?.version });
+    await shown.update({ ...state, run: run?.name }, { lake, theme, version: run?.version, attempt: run?.attempt });
   } finally {
     updates--;
   }

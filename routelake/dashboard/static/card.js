@@ -22,6 +22,11 @@ export class Feed {
     return this.#pending;
   }
 
+  // The rows alone, or nothing on an error: for what a page can do without.
+  rows(name, values, version) {
+    return this.get(name, values, version).then(({ rows }) => rows, () => undefined);
+  }
+
   stop() {
     this.#controller?.abort();
     this.#key = undefined;
@@ -29,6 +34,7 @@ export class Feed {
 }
 
 export class Card {
+  drawsWithoutRows = false;
   #feed = new Feed();
   #options;
   #turn = 0;
@@ -38,8 +44,9 @@ export class Card {
   #scan;
 
   // With a `height` the body is a plot of at least that many pixels, else it is as high as its content.
+  // With `command`, its rows come from a command of routelake and not from a query.
   constructor(options) {
-    const { chart, title, note, height, classes = "", tools = [] } = (this.#options = options);
+    const { chart, title, note, height, classes = "", tools = [], command } = (this.#options = options);
     this.title = el("h2", {}, title);
     this.note = el("p", {}, note);
     this.body = el("div", { class: `body ${height ? "plot" : "flowing"}` });
@@ -48,7 +55,7 @@ export class Card {
     this.warnings = el("div", { role: "alert" });
     this.download = el("a", { download: "", title: "Download this chart's data", onclick: (event) => this.#save(event) }, "CSV");
     this.age = el("p", { class: "trouble age", hidden: "" });
-    const toggle = el("button", { "aria-expanded": "false", title: "Show this chart's query" }, "SQL");
+    const toggle = el("button", { "aria-expanded": "false", title: "Show where this chart's data comes from" }, command ? "Command" : "SQL");
     toggle.onclick = () => toggle.setAttribute("aria-expanded", !(this.query.hidden = !this.query.hidden));
     this.node = el(
       "section",
@@ -63,7 +70,7 @@ export class Card {
 
   // `draw(rows, values)` runs when the rows, the theme or `look` have changed. The result is the rows, or nothing on an error.
   async load(values, { version, theme }, draw, look = "") {
-    const { chart, empty, height } = this.#options;
+    const { chart, empty, height, command } = this.#options;
     const turn = ++this.#turn;
     const url = chartUrl(chart, values);
     if (url !== this.#url) this.node.setAttribute("aria-busy", "true"); // new commits arrive without a flicker
@@ -72,14 +79,15 @@ export class Card {
     this.download.href = chartUrl(chart, { ...values, format: "csv" });
     try {
       const answer = await this.#feed.get(chart, values, version);
-      if (height && answer.rows.length) await plotly;
+      const hasContent = answer.rows.length > 0 || this.drawsWithoutRows;
+      if (height && hasContent) await plotly;
       if (turn !== this.#turn) return answer.rows;
       renew(this.warnings, leftOut(answer.unreadable));
       if (answer !== this.#drawn?.answer || `${theme} ${look}` !== this.#drawn.look) {
         const open = link({ page: "sql", query: answer.query.trim() }, "Open in the SQL box");
-        this.query.replaceChildren(el("pre", {}, answer.query.trim()), open);
-        this.#say(answer.rows.length ? "ready" : "empty", empty);
-        if (answer.rows.length) await draw(answer.rows, values);
+        this.query.replaceChildren(el("pre", {}, answer.query.trim()), command ? "" : open);
+        this.#say(hasContent ? "ready" : "empty", empty);
+        if (hasContent) await draw(answer.rows, values);
         this.#drawn = { answer, look: `${theme} ${look}` };
       }
       return answer.rows;
@@ -96,17 +104,23 @@ export class Card {
 
   // Like `load`, for a chart that scans token files. New commits do not repeat it: it shows its age, and offers to.
   // Only another `question` does. `values` may move with the commits.
-  scan(question, values, context, draw) {
+  scan(question, values, context, draw, look) {
     const key = JSON.stringify(question);
     if (this.#scan?.key !== key) this.#scan = { key, values, version: context.version, time: new Date() };
     const { version, time } = this.#scan;
     const again = () => {
       this.#scan = undefined;
-      this.scan(question, values, context, draw);
+      this.scan(question, values, context, draw, look);
     };
     this.age.hidden = version === context.version;
     this.age.replaceChildren(`As of ${time.toLocaleString()}. The run has changed since. `, el("button", { onclick: again }, "Refresh"));
-    return this.load(this.#scan.values, { ...context, version }, draw);
+    return this.load(this.#scan.values, { ...context, version }, draw, look);
+  }
+
+  // Like `load`, for a chart that may have been a `scan`.
+  follow(...given) {
+    [this.#scan, this.age.hidden] = [undefined, true];
+    return this.load(...given);
   }
 
   #save(event) {
@@ -117,8 +131,8 @@ export class Card {
   }
 
   // A note on the rows that are drawn. It goes when they do.
-  remark(text) {
-    this.note.textContent = text;
+  remark(...text) {
+    this.note.replaceChildren(...text);
     this.#remarked = true;
   }
 

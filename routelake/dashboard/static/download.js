@@ -10,7 +10,11 @@ function cell(value) {
 
 export function saveCsv(name, columns, rows) {
   const lines = [columns, ...rows].map((row) => `${row.map(cell).join(",") || '""'}\r\n`);
-  const href = URL.createObjectURL(new Blob(lines, { type: "text/csv" }));
-  el("a", { href, download: `${name}.csv` }).click();
+  saveFile(`${name}.csv`, lines, "text/csv");
+}
+
+export function saveFile(name, parts, type) {
+  const href = URL.createObjectURL(new Blob(parts, { type }));
+  el("a", { href, download: name }).click();
   URL.revokeObjectURL(href);
 }

@@ -1,4 +1,5 @@
 // Plotly, in the page's colours.
+import { localTime } from "./ui.js";
 
 // The bundle takes a while to start, and the first queries run meanwhile.
 export const plotly = new Promise((resolve, reject) => {
@@ -15,12 +16,6 @@ export const literal = (text) => String(text).replace(/[&<>]/g, (character) => `
 // A token's text, with its white space made visible.
 export const tokenLabel = ({ text, token_id }) =>
   text?.replace(/\n/g, "↵").replace(/\t/g, "→").replace(/ /g, "·") ?? `#${token_id ?? "?"}`;
-
-// Plotly shows times as they are written, so they are written in the reader's zone.
-export function localTime(time) {
-  const date = new Date(time);
-  return new Date(date - 60_000 * date.getTimezoneOffset()).toISOString().slice(0, 19);
-}
 
 const resizes = new ResizeObserver((entries) => {
   for (const { target, contentRect } of entries) {
@@ -42,7 +37,7 @@ function wholeTicks(node) {
   if (Object.keys(changes).length) return Plotly.relayout(node, changes);
 }
 
-export async function plot(node, traces, { xaxis, yaxis, ...layout }, onClick) {
+export async function plot(node, traces, { xaxis, yaxis, ...layout }, onClick, onZoom) {
   const axis = ({ title, ...given } = {}) => ({
     gridcolor: colour("grid"), zeroline: false, showline: false, ticks: "", ticklabelstandoff: 4, automargin: true,
     title: { text: title, standoff: 6 }, ...given,
@@ -63,13 +58,17 @@ export async function plot(node, traces, { xaxis, yaxis, ...layout }, onClick) {
       yaxis: axis(yaxis),
       ...layout,
     },
-    { displayModeBar: false, showTips: false },
+    { displayModeBar: false, showTips: false, doubleClick: onZoom ? false : "reset+autosize" },
   );
   resizes.observe(node);
   for (const event of ["plotly_click", "plotly_relayout"]) node.removeAllListeners(event);
-  node.on("plotly_relayout", () => wholeTicks(node));
+  node.on("plotly_relayout", (changes) => {
+    if (onZoom && "xaxis.range[0]" in changes) onZoom(changes["xaxis.range[0]"], changes["xaxis.range[1]"]);
+    wholeTicks(node);
+  });
+  node.classList.toggle("leads", Boolean(onClick));
   await wholeTicks(node);
-  if (onClick) node.on("plotly_click", ({ points }) => onClick(points[0]));
+  if (onClick) node.on("plotly_click", ({ points }) => onClick(points.toSorted((a, b) => a.curveNumber - b.curveNumber)[0]));
 }
 
 export function purge(root) {
@@ -88,25 +87,29 @@ function withBreaks(places) {
   return places.flatMap((_, index) => (distances[index - 1] > 1.5 * usual ? [null, index] : [index]));
 }
 
-// Lines over steps or over time. Each is {name, y, tone, hover}.
-export function lines(node, rows, series, yaxis = {}, shapes = []) {
+// Lines over steps or over time. Each is {name, rows, y: row => number, tone, dash, hover, customdata: row => any}, and
+// each row has a `period`. `onClick` gets a row and its line. What else is given goes into the layout.
+export function lines(node, series, { onClick, onZoom, xaxis, ...layout } = {}) {
+  const [{ rows }] = series;
   const inTime = typeof rows[0].period === "string";
-  const x = rows.map(({ period }) => (inTime ? localTime(period) : period));
-  const order = withBreaks(rows.map(({ period }) => (inTime ? Date.parse(period) : period)));
-  const broken = (values) => values && order.map((index) => values[index] ?? null);
-  const isAlone = (at) => (order[at - 1] ?? order[at + 1] ?? null) === null;
-  const size = order.map((_, at) => (rows.length <= 30 || isAlone(at) ? 5 : 0));
-  const traces = series.map(({ name, y, tone, hover = "%{y:.3f}", customdata }) => ({
-    x: broken(x), y: broken(y), customdata: broken(customdata), name,
-    mode: size.some(Boolean) ? "lines+markers" : "lines",
-    line: { color: colour(tone), width: 1.8 },
-    marker: { size, opacity: 1, line: { width: 0 } },
-    hovertemplate: hover,
-  }));
-  const xaxis = { showgrid: false, ...(inTime ? {} : countAxis("step")) };
+  const ordered = series.map(({ rows }) => withBreaks(rows.map(({ period }) => (inTime ? Date.parse(period) : period))).map((index) => rows[index]));
+  const traces = series.map(({ name, y, tone, dash, hover = "%{y:.3f}", customdata }, number) => {
+    const own = ordered[number];
+    const column = (value) => value && own.map((row) => (row ? value(row) : null));
+    const size = own.map((_, at) => (own.length <= 30 || !(own[at - 1] ?? own[at + 1]) ? 5 : 0));
+    return {
+      x: column(({ period }) => (inTime ? localTime(period) : period)), y: column(y), customdata: column(customdata), name: literal(name),
+      mode: size.some(Boolean) ? "lines+markers" : "lines",
+      line: { color: colour(tone), width: 1.8, dash },
+      marker: { size, opacity: 1, line: { width: 0 } },
+      hovertemplate: hover,
+    };
+  });
+  xaxis ??= { showgrid: false, ...(inTime ? {} : countAxis("step")) };
   // Around a lone time, plotly would show a millisecond.
-  if (inTime && rows.length === 1) xaxis.range = [-300_000, 300_000].map((ms) => localTime(Date.parse(rows[0].period) + ms));
-  return plot(node, traces, { xaxis, yaxis, shapes, hovermode: "x unified", showlegend: series.length > 1 });
+  if (inTime && rows.length === 1) xaxis.range ??= [-300_000, 300_000].map((ms) => localTime(Date.parse(rows[0].period) + ms));
+  const pick = onClick && ((point) => onClick(ordered[point.curveNumber][point.pointIndex], series[point.curveNumber]));
+  return plot(node, traces, { xaxis, hovermode: "x unified", showlegend: series.length > 1, ...layout }, pick, onZoom);
 }
 
 export const levelLine = (y) => ({
@@ -125,6 +128,10 @@ export function byLayer(rows) {
 }
 
 export const layerAxis = (y) => ({ ...countAxis("layer"), range: [y.at(-1) + 0.5, y[0] - 0.5], showgrid: false });
+
+export const layerFrame = (layer) => ({
+  type: "rect", xref: "paper", x0: 0, x1: 1, y0: layer - 0.5, y1: layer + 0.5, line: { color: colour("text"), width: 1.5 },
+});
 
 // Layers by experts. Unless `scale` says otherwise, the colour is the load over the layer's mean, in doublings.
 export function expertMap(node, rows, { sorted, chosen, onClick, scale } = {}) {
@@ -158,7 +165,8 @@ export function expertMap(node, rows, { sorted, chosen, onClick, scale } = {}) {
     type: "rect", x0: column - reachX, x1: column + reachX, y0: chosen.layer - reachY, y1: chosen.layer + reachY,
     line: { color: colour("text"), width: 2 },
   }];
+  if (chosen && chosen.expert === undefined) shapes.push(layerFrame(chosen.layer));
   const xaxis = { ...countAxis(sorted ? "experts, busiest first" : "expert"), range: [-0.5, width - 0.5], showgrid: false };
-  const pick = (point) => onClick?.(lists[point.y - y[0]][point.x]);
+  const pick = onClick && ((point) => onClick(lists[point.y - y[0]][point.x]));
   return plot(node, [cells, crosses], { xaxis, yaxis: layerAxis(y), shapes }, pick);
 }

@@ -1,5 +1,5 @@
 // Elements and formats. Text enters the page only as text nodes and attribute values, never as markup.
-import { change, encode } from "./state.js";
+import { encode } from "./state.js";
 
 export function el(tag, attributes = {}, ...children) {
   const node = document.createElement(tag);
@@ -12,6 +12,8 @@ export function el(tag, attributes = {}, ...children) {
 }
 
 export const link = (state, ...children) => el("a", { href: encode(state) }, ...children);
+// A number leads to what it counts. Where there is nothing to count, it is plain text.
+export const linkIf = (exists, state, text) => (exists ? link(state, text) : text);
 export const badge = (text, tone = "") => el("span", { class: `badge ${tone}` }, text);
 export const blank = (title, ...children) => el("div", { class: "blank" }, el("h1", {}, title), el("p", {}, ...children));
 export const warnings = (texts) => texts.map((text) => el("p", { class: "trouble" }, text));
@@ -27,9 +29,18 @@ export const compact = format({ notation: "compact", maximumSignificantDigits: 3
 export const decimal = format({ minimumFractionDigits: 2, maximumFractionDigits: 2 });
 // Rounded down: a coverage of 100% means that nothing is missing.
 export const percent = format({ style: "percent", maximumFractionDigits: 2, roundingMode: "floor" });
+export const counted = (count, one, many = `${one}s`) => `${whole(count)} ${count === 1 ? one : many}`;
 export const sum = (rows, name) => rows.reduce((total, row) => total + (row[name] ?? 0), 0);
 export const shapeOf = (run) => `${run.moe_layers.length} MoE layers, ${run.num_experts} experts, top-${run.top_k}`;
 export const pairs = (map) => Object.entries(map ?? {}).map(([name, value]) => `${name}=${value}`).join(", ");
+
+// Plotly shows times as they are written, so they are written in the reader's zone.
+export function localTime(time) {
+  const date = new Date(time);
+  return new Date(date - 60_000 * date.getTimezoneOffset()).toISOString().slice(0, 19);
+}
+
+export const moment = (time) => (time ? localTime(time).slice(0, 16).replace("T", " ") : "–");
 
 export function ago(time, now) {
   if (!time) return "–";
@@ -60,45 +71,14 @@ export function refill(parent, child) {
 
 export function tiles(...titles) {
   const nodes = titles.map((title) => el("div", { class: "tile" }, el("span", {}, title), el("b", {}, "…"), el("span")));
-  const set = (title, value, note = "", warn = false) => {
+  // The value and the note are text or nodes. `to` is the state that the value leads to.
+  const set = (title, value, note = "", { warn = false, to } = {}) => {
     const node = nodes[titles.indexOf(title)];
-    [node.children[1].textContent, node.children[2].textContent] = [value, note];
+    [linkIf(to, to, value), note].forEach((content, index) => {
+      const [old, made] = [node.children[index + 1], el(index ? "span" : "b", {}, content)];
+      if (!old.isEqualNode(made)) old.replaceWith(made);
+    });
     node.classList.toggle("warn", warn);
   };
   return { node: el("div", { class: "tiles" }, nodes), set };
-}
-
-// Controls. Each writes to the URL, and `show` brings it in line with the URL.
-
-export function numberField(title, name, placeholder, attributes = {}) {
-  const onchange = () => input.reportValidity() && change({ [name]: input.value ? input.valueAsNumber : null });
-  const input = el("input", { type: "number", min: 0, name, placeholder, onchange, ...attributes });
-  let shown;
-  const show = (state) => {
-    if (state[name] !== shown) input.value = (shown = state[name]) ?? ""; // a refresh spares what is being typed
-  };
-  return { node: el("label", {}, title, input), input, show };
-}
-
-// An option is [text, the state that it stands for].
-export function choice(title, options = [], alsoSet = {}) {
-  const select = el("select", { "aria-label": title, onchange: () => change({ ...alsoSet, ...options[select.selectedIndex][1] }) });
-  let drawn;
-  const show = (state, offered = options) => {
-    options = offered;
-    if (drawn !== (drawn = JSON.stringify(options))) select.replaceChildren(...options.map(([text]) => el("option", {}, text)));
-    const fits = ([, values]) => Object.entries(values).every(([name, value]) => (state[name] ?? null) === value);
-    select.selectedIndex = Math.max(options.findIndex(fits), 0);
-  };
-  return { node: el("label", {}, title, select), select, show };
-}
-
-export const runOptions = (lake, name = "run") => lake.runs.map((run) => [run.name, { [name]: run.name }]);
-export const phaseChoice = () =>
-  choice("Phase", [["All tokens", { phase: null }], ["Prompt", { phase: "prompt" }], ["Response", { phase: "response" }]]);
-
-export function labelOptions(state, rows) {
-  const known = state.value === undefined || rows.some(({ key, value }) => key === state.label && value === state.value);
-  const all = known ? rows : [...rows, { key: state.label, value: state.value }];
-  return [["Any", { label: null, value: null }], ...all.map(({ key, value }) => [`${key} = ${value}`, { label: key, value }])];
 }

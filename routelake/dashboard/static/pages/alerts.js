@@ -1,6 +1,7 @@
-// The table of alerts, on the overview and on a run's page.
+// The table of alerts, on the overview and on a run's pages.
 import { Card } from "../card.js";
-import { badge, el, link, plain, refill, table, whole } from "../ui.js";
+import { rangeOf, withGaps } from "../state.js";
+import { badge, el, link, moment, refill, table, whole } from "../ui.js";
 
 // The most urgent first.
 const KINDS = {
@@ -17,13 +18,26 @@ const KINDS = {
 const MAX_ROWS = 500;
 
 export const alertsCard = (classes) =>
-  new Card({ chart: "alerts", title: "Alerts", classes, empty: "No layer is collapsing, no expert has died, and no routing is missing." });
+  new Card({ chart: "alerts", title: "Alerts", classes, empty: "There are no alerts." });
 
-function target({ run, kind, step, layer, expert, request_id }) {
-  if (request_id !== null) return { page: "request", run, request: request_id };
-  if (kind === "missing_routing") return { page: "requests", run, ...(step === null ? { min_missing: 1 } : { gap_step: step }) };
-  return kind === "dead_expert" ? { page: "run", run, layer, expert } : { page: "run", run, first_step: step };
+// Where each kind's evidence is.
+function target({ run, kind, step, since, layer, expert, value, request_id, source, writer, metric }) {
+  const health = { page: "health", run, began: step ?? since };
+  const targets = {
+    steps_went_back: { ...health, show: "writers" },
+    collapsing_layer: { ...health, layer, show: "layer_imbalance" },
+    rising_mismatch: { ...health, layer, metrics: metric, show: "metric" },
+    stuck_rows: { page: "requests", run, source, min_missing: 1, first_step: step, sort: "-missing_tokens" },
+    conflict: { page: "request", run, request: request_id, at: Math.max(value - 16, 0) },
+    silent_writer: { ...health, writer, show: "writers" },
+    upkeep_overdue: { page: "health", run, show: "upkeep" },
+    missing_routing: withGaps({ run, ...(step !== null && rangeOf(step, "step")) }),
+    dead_expert: { page: "run", run, layer, expert },
+  };
+  return targets[kind] ?? health;
 }
+
+const sinceWhen = ({ step, since }) => (step === null ? moment(since) : `step ${step}`);
 
 // One entry for each layer, and one for each other kind. The most urgent come first, then the largest entries.
 export function groupAlerts(rows) {
@@ -38,7 +52,7 @@ function describe(key, [first, ...others], opened) {
   if (!others.length) return line(first);
   const list = el("div");
   const fill = () => {
-    const shown = others.slice(0, MAX_ROWS).map((row) => el("div", {}, row.step === null ? "" : `step ${row.step}: `, line(row)));
+    const shown = others.slice(0, MAX_ROWS).map((row) => el("div", {}, (row.step ?? row.since) === null ? "" : `${sinceWhen(row)}: `, line(row)));
     list.replaceChildren(...shown, others.length > MAX_ROWS ? "The CSV has the rest." : "");
   };
   const what = { missing_routing: "more step", dead_expert: "more dead expert", collapsing_layer: "dead expert" }[first.kind] ?? "more alert";
@@ -53,10 +67,10 @@ export function drawAlerts(card, rows, withRun) {
   const columns = [
     ["Kind", ([, [first]]) => badge(KINDS[first.kind], "warn")],
     ...(withRun ? [["Run", ([, [first]]) => first.run]] : []),
-    ["Step", ([, [first]]) => plain(first.step), true],
+    ["Since", ([, [first]]) => sinceWhen(first), true],
     ["What", ([key, group]) => describe(key, group, opened)],
   ];
-  card.remark(groups.length > MAX_ROWS ? `The first ${MAX_ROWS} of ${groups.length}; the CSV has them all` : "");
-  card.body.style.setProperty("--limit", "250px");
+  card.remark(groups.length > MAX_ROWS ? `The first ${MAX_ROWS} of ${groups.length}; the CSV has them all` : groups.length > 1 ? `${groups.length}, the worst first` : "");
+  card.body.style.setProperty("--limit", withRun ? "70vh" : "250px");
   refill(card.body, table(columns, groups.slice(0, MAX_ROWS)));
 }

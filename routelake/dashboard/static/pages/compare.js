@@ -1,12 +1,14 @@
 // Two runs, or two steps, side by side.
 import { Card, Feed } from "../card.js";
+import { choice, labelOptions, numberField, phaseChoice, runOptions } from "../controls.js";
 import { colour, colourBar, countAxis, expertMap, plot } from "../plots.js";
-import { cellFilters, change } from "../state.js";
-import { choice, el, labelOptions, numberField, phaseChoice, runOptions, sum, whole } from "../ui.js";
+import { cellFilters, change, go } from "../state.js";
+import { decimal, el, link, refill, sum, table, whole } from "../ui.js";
+import { differencesPanel } from "./differences.js";
 
 const NO_LOAD = "No routing matches these filters.";
 
-function drawChange(node, rows) {
+function drawChange(node, rows, onClick) {
   const sizes = rows.map((row) => Math.abs(row.change)).sort((a, b) => a - b);
   const reach = Math.max(sizes[Math.floor(0.99 * sizes.length)], 0.05); // a few outliers would wash out the rest
   const scale = {
@@ -14,24 +16,38 @@ function drawChange(node, rows) {
     hover: (row) => `from ${row.ratio_a.toFixed(2)}× to ${row.ratio_b.toFixed(2)}×`,
     zmin: -reach, zmax: reach, colorbar: colourBar({ tickformat: "+.2~f" }),
   };
-  return expertMap(node, rows, { scale });
+  return expertMap(node, rows, { scale, onClick });
+}
+
+// `toRequests(side, row)` is the state that lists the requests of side 0 or 1 that use a row's expert.
+function movedTable(rows, toRequests) {
+  const load = (side, name) => (row) => link(toRequests(side, row), `${decimal(row[name])}×`);
+  const columns = [
+    ["Expert", (row) => `layer ${row.layer}, expert ${row.expert}`],
+    ["In A", load(0, "ratio_a"), true],
+    ["In B", load(1, "ratio_b"), true],
+    ["Change", (row) => `${row.change > 0 ? "+" : ""}${decimal(row.change)}`, true],
+  ];
+  return table(columns, rows);
 }
 
 function perLayer(node, rows, series, yaxis) {
   const x = rows.map(({ layer }) => layer);
   const traces = series.map(({ column, ...trace }) => ({ x, y: rows.map((row) => row[column]), ...trace }));
-  return plot(node, traces, { xaxis: { ...countAxis("layer"), showgrid: false }, yaxis, hovermode: "x unified", showlegend: series.length > 1 });
+  return plot(node, traces, { xaxis: { ...countAxis("layer"), showgrid: false }, yaxis, hovermode: "x unified", showlegend: series.length > 1 }, ({ x }) => change({ layer: x }));
 }
 
 export function comparePage(run) {
-  const [runA, runB] = ["Run A", "Run B"].map((title) => choice(title, [], { step_a: null, step_b: null }));
+  const [runA, runB] = ["Run A", "Run B"].map((title) => choice(title, [], { step_a: null, step_b: null, first_step: null }));
   const [stepA, stepB] = [numberField("Step A", "step_a", "all"), numberField("Step B", "step_b", "all")];
-  const [phase, label] = [phaseChoice(), choice("Label")];
+  const [phase, label, layer] = [phaseChoice(), choice("Label"), numberField("Layer", "layer", "all", { max: run.num_layers - 1 })];
   const height = Math.max(360, 5 * run.moe_layers.length + 50);
   const [mapA, mapB] = [0, 1].map(() => new Card({ chart: "heatmap", note: "Tokens over the layer's mean", height, classes: "span-6", empty: NO_LOAD }));
   const difference = new Card({ chart: "difference", title: "B minus A", note: "The change of load, in units of the layer's mean", height, classes: "span-6 tall", empty: NO_LOAD });
   const drift = new Card({ chart: "drift", title: "Drift", note: "Jensen-Shannon divergence of the load, in nats", height: 160, classes: "span-6", empty: NO_LOAD });
   const agreement = new Card({ chart: "agreement", title: "Agreement on the same tokens", height: 160, classes: "span-6", empty: "These runs have no request id in common here." });
+  const moved = new Card({ chart: "moved_experts", title: "The experts that moved most", note: "A load leads to the requests that make it up", classes: "short", empty: NO_LOAD });
+  const differences = differencesPanel();
   const [labels, steps, otherSteps] = [new Feed(), new Feed(), new Feed()];
 
   function drawAgreement(rows) {
@@ -42,8 +58,8 @@ export function comparePage(run) {
   }
 
   async function update(state, context) {
-    const other = context.lake.runs.find(({ name }) => name === (state.other ?? run.name));
-    const rowsOf = (feed, chart, { name, version }) => feed.get(chart, { run: name }, version).then(({ rows }) => rows, () => []);
+    const other = context.lake.offered.find(({ name }) => name === (state.other ?? run.name));
+    const rowsOf = (feed, chart, { name, version }) => feed.rows(chart, { run: name }, version).then((rows) => rows ?? []);
     const stepsOf = async (feed, of) => (await rowsOf(feed, "steps", of)).map(({ step }) => step).filter((step) => step !== null);
     const own = { name: run.name, version: context.version };
     const search = location.search;
@@ -54,41 +70,52 @@ export function comparePage(run) {
     if (state.other === undefined || (state.other === run.name && stepless && stepsA.length)) {
       return change({ other: run.name, step_a: stepsA[0], step_b: stepsA.at(-1), ...state }, true);
     }
-    const [first_step, last_step] = [Math.max(stepsA[0], stepsB[0]), Math.min(stepsA.at(-1), stepsB.at(-1))];
+    const [first_step, last_step] = [Math.max(stepsA[0], stepsB[0], state.first_step ?? 0), Math.min(stepsA.at(-1), stepsB.at(-1))];
     const shared = stepless && first_step <= last_step ? { first_step, last_step } : {};
     runA.show(state, runOptions(context.lake));
     runB.show(state, runOptions(context.lake, "other"));
     label.show(state, labelOptions(state, labelRows));
-    for (const control of [stepA, stepB, phase]) control.show(state);
+    for (const control of [stepA, stepB, phase, layer]) control.show(state);
 
     const both = { ...context, version: `${context.version} ${other?.version}` };
     const pair = { run: run.name, other: state.other, ...cellFilters(state) };
     const atSteps = { ...pair, ...shared, step_a: state.step_a, step_b: state.step_b };
+    const sideFilters = (name, step) => ({ run: name, first_step: step, last_step: step, ...shared, ...cellFilters(state) });
+    const filtersOf = [sideFilters(run.name, state.step_a), sideFilters(state.other, state.step_b)];
+    const toRequests = (side, { layer, expert }) => ({ page: "requests", ...filtersOf[side], layer, expert, sort: "-expert_tokens" });
     const side = (card, letter, name, step) => {
       const range = "first_step" in shared ? `steps ${first_step} to ${last_step}` : "all steps";
       card.title.textContent = `${letter}: ${name}, ${step === undefined ? range : `step ${step}`}`;
-      return card.load({ run: name, first_step: step, last_step: step, ...shared, ...cellFilters(state) }, both, (rows) => expertMap(card.body, rows));
+      const onClick = ({ layer, expert }) => go({ page: "run", ...sideFilters(name, step), layer, expert });
+      return card.load(sideFilters(name, step), both, (rows) => expertMap(card.body, rows, { onClick }));
     };
     const bar = { column: "js_divergence", type: "bar", name: "divergence", marker: { color: colour("blue") }, hovertemplate: "%{y:.3g}" };
     const sides = [side(mapA, "A", run.name, state.step_a), side(mapB, "B", state.other, state.step_b)];
     if (other && other.num_experts !== run.num_experts) {
-      for (const card of [difference, drift, agreement]) card.rest(`A has ${run.num_experts} experts a layer and B has ${other.num_experts}, so they cannot be matched.`);
+      differences.hide();
+      for (const card of [difference, drift, agreement, moved]) card.rest(`A has ${run.num_experts} experts a layer and B has ${other.num_experts}, so they cannot be matched.`);
       return Promise.all(sides);
     }
     await Promise.all([
       ...sides,
-      difference.load(atSteps, both, (rows) => drawChange(difference.body, rows)),
+      difference.load(atSteps, both, (rows) => drawChange(difference.body, rows, (row) => go(toRequests(Number(row.change > 0), row)))),
+      moved.load({ ...atSteps, only_layer: state.layer }, both, (rows) => refill(moved.body, movedTable(rows, toRequests))),
       drift.load(atSteps, both, (rows) => perLayer(drift.body, rows, [bar], { rangemode: "tozero", exponentformat: "e" })),
     ]);
     if (search !== location.search) return;
 
-    // This one scans both runs' tokens, so it waits to be asked.
+    // These scan both runs' tokens, so they wait to be asked.
+    const scanned = { ...pair, first_step: state.step_a ?? state.first_step, last_step: state.step_a };
+    if (state.other === run.name || !state.tokens) differences.hide();
     if (state.other === run.name) agreement.rest("Choose two runs over the same tokens, such as a rollout and its trainer's pass.");
     else if (!state.tokens) agreement.rest(el("button", { onclick: () => change({ tokens: "1" }) }, "Compare token by token"));
-    else agreement.scan(search, { ...pair, first_step: state.step_a, last_step: state.step_a }, both, drawAgreement);
+    else {
+      agreement.scan(scanned, scanned, both, drawAgreement);
+      differences.update({ ...scanned, only_layer: state.layer }, both);
+    }
   }
 
-  const cards = [mapA, mapB, difference, drift, agreement];
-  const bar = el("div", { class: "bar" }, [runA, stepA, runB, stepB, phase, label].map(({ node }) => node));
+  const cards = [mapA, mapB, difference, drift, agreement, differences, moved];
+  const bar = el("div", { class: "bar" }, [runA, stepA, runB, stepB, phase, label, layer].map(({ node }) => node));
   return { nodes: [bar, ...cards.map(({ node }) => node)], parts: [...cards, labels, steps, otherSteps], update };
 }

@@ -1,12 +1,12 @@
 // The expert that was clicked: its history, its labels and its tokens.
 import { Card } from "../card.js";
 import { colour, levelLine, lines, literal, plot, tokenLabel } from "../plots.js";
-import { change } from "../state.js";
-import { el, whole } from "../ui.js";
+import { change, go, rangeOf } from "../state.js";
+import { el, link, whole } from "../ui.js";
 
 const SCANNED_TOKENS = 1_000_000; // the top tokens need a scan, which is kept to the newest steps
 
-function bars(node, names, shares, notes) {
+function bars(node, names, shares, notes, onClick) {
   const places = names.map((_, index) => index);
   const trace = {
     type: "bar", orientation: "h", x: shares, y: places, text: notes, marker: { color: colour("blue") }, cliponaxis: false, constraintext: "none",
@@ -14,7 +14,7 @@ function bars(node, names, shares, notes) {
   };
   const ticktext = names.map((name) => literal(name.length > 24 ? `${name.slice(0, 23)}…` : name));
   const yaxis = { tickvals: places, ticktext, range: [Math.max(names.length, 5) - 0.5, -0.5], showgrid: false, ticklabelstandoff: 6 };
-  return plot(node, [trace], { xaxis: { tickformat: ".2~%", rangemode: "tozero" }, yaxis, bargap: 0.3 });
+  return plot(node, [trace], { xaxis: { tickformat: ".2~%", rangemode: "tozero" }, yaxis, bargap: 0.3 }, onClick && (({ pointIndex }) => onClick(pointIndex)));
 }
 
 function firstScannedStep(steps) {
@@ -25,7 +25,7 @@ function firstScannedStep(steps) {
 export function expertPanel() {
   const size = { height: 230, classes: "span-4" };
   const close = el("button", { onclick: () => change({ layer: null, expert: null }), "aria-label": "Close this expert" }, "✕");
-  const history = new Card({ chart: "expert_history", note: "Its load over the layer's mean", empty: "No routing matches these filters.", ...size });
+  const history = new Card({ chart: "expert_history", empty: "No routing matches these filters.", ...size });
   const labels = new Card({ chart: "expert_labels", title: "Its labels", empty: "No routing matches these filters.", ...size });
   const tokens = new Card({ chart: "expert_tokens", title: "Its top tokens", empty: "It got no token whose id is stored.", tools: [close], ...size });
   const cards = [history, labels, tokens];
@@ -38,25 +38,31 @@ export function expertPanel() {
     if (!chosen) return stop();
     const values = { ...overTime, ...chosen, by: null };
     const group = overTime.label ?? labelRows[0]?.key;
+    const scanned = { ...values, first_step: firstScannedStep(steps) ?? values.first_step };
+    const toRequests = (more) => ({ page: "requests", ...scanned, sort: "-expert_tokens", ...more });
+    history.note.replaceChildren("Its load over the layer's mean. ", link(toRequests(), "The requests that use it →"));
     history.title.textContent = `Layer ${chosen.layer}, expert ${chosen.expert}`;
     labels.note.textContent = group === undefined ? "" : `The share of tokens that it gets, by ${group}`;
     if (group === undefined) labels.rest("This run keeps no labels in its rollups. See rollup_labels.");
 
     const drawHistory = (rows) => {
-      const series = [{ name: "load", tone: "blue", y: rows.map(({ ratio }) => ratio), hover: "%{y:.2f}×" }];
-      return lines(history.body, rows, series, { rangemode: "tozero", ticksuffix: "×" }, [levelLine(1)]);
+      const series = [{ name: "load", rows, tone: "blue", y: ({ ratio }) => ratio, hover: "%{y:.2f}×" }];
+      const onClick = ({ period }) => go(toRequests(rangeOf(period, overTime.by)));
+      return lines(history.body, series, { yaxis: { rangemode: "tozero", ticksuffix: "×" }, shapes: [levelLine(1)], onClick });
     };
-    const drawBars = (card, rows, name, note) => bars(card.body, rows.map(name), rows.map(({ share }) => share), rows.map(note));
-    const drawLabels = (rows) => drawBars(labels, rows, ({ value }) => value ?? "(none)", (row) => `${whole(row.tokens)} tokens`);
+    const drawBars = (card, rows, name, note, more) =>
+      bars(card.body, rows.map(name), rows.map(({ share }) => share), rows.map(note), (index) => go(toRequests(more(rows[index]))));
+    const ofLabel = ({ value }) => (value === null ? {} : { label: group, value });
+    const drawLabels = (rows) => drawBars(labels, rows, ({ value }) => value ?? "(none)", (row) => `${whole(row.tokens)} tokens`, ofLabel);
     const drawTokens = (rows, { first_step }) => {
       const tied = rows[0].ties > rows.length ? `. These are ${rows.length} of ${whole(rows[0].ties)} with the same counts` : "";
       tokens.remark(`The share of each that it gets${first_step === undefined ? "" : `, from step ${first_step} on`}${tied}`);
-      return drawBars(tokens, rows, tokenLabel, (row) => `${whole(row.tokens)} of ${whole(row.occurrences)}`);
+      return drawBars(tokens, rows, tokenLabel, (row) => `${whole(row.tokens)} of ${whole(row.occurrences)}`, ({ token_id }) => ({ token_id }));
     };
     return Promise.all([
       history.load({ ...overTime, ...chosen }, context, drawHistory),
       group !== undefined && labels.load({ ...values, label: null, value: null, group }, context, drawLabels),
-      tokens.scan(values, { ...values, first_step: firstScannedStep(steps) ?? values.first_step }, context, drawTokens),
+      tokens.scan(values, scanned, context, drawTokens),
     ]);
   }
 

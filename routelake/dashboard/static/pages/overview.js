@@ -1,7 +1,8 @@
 // All runs.
 import { Card } from "../card.js";
-import { colour, literal, localTime, plot } from "../plots.js";
-import { ago, badge, compact, decimal, el, link, percent, plain, refill, shapeOf, sum, table, tiles, whole } from "../ui.js";
+import { colour, literal, plot } from "../plots.js";
+import { go, rangeOf } from "../state.js";
+import { ago, badge, compact, decimal, el, link, linkIf, localTime, percent, plain, refill, shapeOf, sum, table, tiles, whole } from "../ui.js";
 import { alertsCard, drawAlerts, groupAlerts } from "./alerts.js";
 
 const RATE_SECONDS = 300;
@@ -19,23 +20,25 @@ function drawIngest(node, rows) {
   const newest = rows.reduce((most, { minute }) => Math.max(most, Date.parse(minute)), 0);
   const recent = rows.filter(({ minute }) => Date.parse(minute) > newest - 3 * 3_600_000);
   const oldest = recent.reduce((least, { minute }) => Math.min(least, Date.parse(minute)), newest - 15 * 60_000);
-  const traces = [...new Set(recent.map(({ run }) => run))].map((run, index) => {
+  const names = [...new Set(recent.map(({ run }) => run))];
+  const traces = names.map((run, index) => {
     const own = recent.filter((row) => row.run === run);
     return {
       type: "bar", name: literal(run), width: 50_000, hovertemplate: "%{y:,} tokens",
-      x: own.map(({ minute }) => localTime(minute)), y: own.map(({ tokens }) => tokens),
+      x: own.map(({ minute }) => localTime(minute)), y: own.map(({ tokens }) => tokens), customdata: own.map(({ minute }) => minute),
       marker: { color: SERIES[index] ?? colour("muted") },
     };
   });
   const xaxis = { showgrid: false, type: "date", range: [oldest - 60_000, newest + 60_000].map(localTime) };
-  return plot(node, traces, { xaxis, barmode: "stack", hovermode: "x unified", showlegend: true });
+  const onClick = ({ curveNumber, customdata }) => go({ page: "requests", run: names[curveNumber], ...rangeOf(customdata, "minute") });
+  return plot(node, traces, { xaxis, barmode: "stack", hovermode: "closest", showlegend: true }, onClick);
 }
 
 export function overviewPage() {
   const totals = tiles("Runs", "Tokens", "Ingest rate", "Coverage", "Alerts");
   const runs = new Card({ chart: "runs", title: "Runs", empty: "There are no runs." });
-  const ingest = new Card({ chart: "ingest", title: "Ingest", note: "Tokens captured in each minute", height: 250, classes: "span-6", empty: "Nothing has been captured yet." });
-  const alerts = alertsCard("span-6");
+  const ingest = new Card({ chart: "ingest", title: "Ingest", note: "Tokens captured in each minute", height: 250, classes: "span-4", empty: "Nothing has been captured yet." });
+  const alerts = alertsCard("span-8");
 
   function drawRuns(rows, lake) {
     const shapes = new Map(lake.runs.map((run) => [run.name, shapeOf(run)]));
@@ -44,12 +47,13 @@ export function overviewPage() {
       ["Run", (row) => link({ page: "run", run: row.run }, el("b", {}, row.run))],
       ["State", (row) => (row.finished ? badge("finished") : isActive(row) ? badge("active", "on") : badge("idle"))],
       ["Model", (row) => [row.model, el("div", { class: "muted" }, shapes.get(row.run))]],
-      ["Requests", (row) => whole(row.requests), true],
-      ["Tokens", (row) => whole(row.tokens), true],
-      ["Last step", (row) => plain(row.last_step), true],
-      ["Reward", (row) => decimal(row.mean_reward), true],
-      ["Coverage", (row) => percent(row.coverage), true],
-      ["Last capture", (row) => ago(row.captured_at, lake.now), true],
+      ["Requests", ({ run, requests }) => linkIf(requests, { page: "requests", run }, whole(requests)), true],
+      ["Tokens", ({ run, tokens }) => linkIf(tokens, { page: "requests", run, sort: "-tokens" }, whole(tokens)), true],
+      ["Last step", ({ run, last_step: step }) => linkIf(step !== null, { page: "run", run, ...rangeOf(step, "step") }, plain(step)), true],
+      ["Reward", ({ run, mean_reward: reward }) => linkIf(reward !== null, { page: "health", run }, decimal(reward)), true],
+      ["Coverage", ({ run, coverage }) => linkIf(coverage !== null, { page: "requests", run, min_missing: coverage < 1 ? 1 : null }, percent(coverage)), true],
+      ["Last capture", ({ run, captured_at: time }) => linkIf(time, { page: "health", run, show: "writers" }, ago(time, lake.now)), true],
+      ["", ({ run }) => link({ page: "health", run }, "Health →"), true],
     ];
     refill(runs.body, table(columns, rows));
   }
@@ -62,17 +66,17 @@ export function overviewPage() {
         if (!rows) return;
         const [missing, routed] = [sum(rows, "missing_tokens"), sum(rows, "routed_tokens")];
         totals.set("Tokens", compact(sum(rows, "tokens")), `in ${whole(sum(rows, "requests"))} requests`);
-        totals.set("Coverage", percent(routed / (routed + missing)), `${whole(missing)} tokens without routing`, missing > 0);
+        totals.set("Coverage", percent(routed / (routed + missing)), `${whole(missing)} tokens without routing`, { warn: missing > 0 });
       }),
       ingest.load({}, context, (rows) => drawIngest(ingest.body, rows)).then((rows) => {
         if (rows) totals.set("Ingest rate", compact(rate(rows, lake.now)), "tokens a second, last 5 minutes");
       }),
       alerts.load({}, context, (rows) => drawAlerts(alerts, rows, true)).then((rows) => {
         const affected = new Set(rows?.map(({ run }) => run)).size;
-        if (rows) totals.set("Alerts", whole(groupAlerts(rows).length), `in ${affected} of ${lake.runs.length} runs`, affected > 0);
+        if (rows) totals.set("Alerts", whole(groupAlerts(rows).length), `in ${affected} of ${lake.runs.length} runs`, { warn: affected > 0 });
       }),
     ]);
   }
 
-  return { nodes: [totals.node, runs.node, ingest.node, alerts.node], parts: [runs, ingest, alerts], update };
+  return { nodes: [totals.node, runs.node, alerts.node, ingest.node], parts: [runs, ingest, alerts], update };
 }

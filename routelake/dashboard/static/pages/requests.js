@@ -1,39 +1,109 @@
-// A run's requests, to pick one from.
-import { Card } from "../card.js";
-import { change, stepFilters } from "../state.js";
-import { badge, choice, decimal, el, link, numberField, pairs, plain, refill, runOptions, table, whole } from "../ui.js";
+// A run's requests. The server filters, sorts and pages them.
+import { Card, Feed } from "../card.js";
+import { choice, labelOptions, numberField, rangeFields, runOptions, textField } from "../controls.js";
+import { change, changed, current, rangeFilters, rangeOf } from "../state.js";
+import { badge, decimal, el, link, linkIf, moment, plain, refill, table, whole } from "../ui.js";
+
+const PAGE = 50;
+const FILTERS = [
+  "search", "group_id", "episode", "source", "label", "value", "status", "min_reward", "max_reward", "min_tokens", "max_tokens",
+  "min_missing", "gap_step", "layer", "expert", "token_id", "phase",
+];
+
+// A column's title sorts by it, downwards and then upwards.
+function sortLink(title, name, sort) {
+  const arrow = { [name]: " ↑", [`-${name}`]: " ↓" }[sort] ?? "";
+  return link(changed({ sort: sort === `-${name}` ? name : `-${name}` }), title + arrow);
+}
+
+function columnsOf(run, rows, { sort, layer, expert }) {
+  const open = (row, text, more) => link({ page: "request", run, request: row.request_id, layer, expert, ...more }, text);
+  const narrow = (values, text) => linkIf(Object.values(values).every((value) => value !== null), changed(values), text ?? "–");
+  const toUse = (row) => ({ at: row.first_use && Math.max(row.first_use - 16, 0) });
+  const labels = (row) => Object.entries(row.labels ?? {}).flatMap(([label, value], index) => [index ? ", " : "", narrow({ label, value }, `${label}=${value}`)]);
+  const any = (name) => rows.some((row) => (row[name] ?? null) !== null);
+  const columns = [
+    ["Request", "request_id", (row) => open(row, row.request_id, toUse(row))],
+    any("group_id") && ["Group", "group_id", ({ group_id }) => narrow({ group_id }, group_id)],
+    any("episode") && ["Episode", "episode", ({ episode }) => narrow({ episode }, episode)],
+    ["Labels", null, labels],
+    ["Status", null, (row) => (row.status === "complete" ? (row.finish_reason ?? "complete") : badge(row.status, "warn"))],
+    any("step") && ["Step", "step", ({ step }) => narrow(rangeOf(step, "step"), plain(step)), true],
+    ["Captured", "captured_at", (row) => moment(row.captured_at), true],
+    ["Tokens", "tokens", (row) => open(row, whole(row.tokens)), true],
+    any("expert_tokens") && ["To this expert", "expert_tokens", (row) => open(row, whole(row.expert_tokens), toUse(row)), true],
+    ["Without routing", "missing_tokens", (row) => (row.missing_tokens > 0 ? open(row, badge(whole(row.missing_tokens), "warn"), { at: "gap" }) : "0"), true],
+    ["Segments", "segments", (row) => whole(row.segments), true],
+    ["Reward", "reward", (row) => decimal(row.reward), true],
+  ];
+  return columns.filter(Boolean).map(([title, name, ...rest]) => [name ? sortLink(title, name, sort) : title, ...rest]);
+}
+
+function pager(offset, matches) {
+  const last = Math.floor((matches - 1) / PAGE) * PAGE;
+  const to = (text, target) => el("button", { disabled: target === offset && "", onclick: () => change({ offset: target || null }) }, text);
+  const onchange = ({ target }) => target.value && target.reportValidity() && change({ offset: (target.valueAsNumber - 1) * PAGE || null });
+  const number = el("input", { type: "number", min: 1, max: last / PAGE + 1, value: Math.floor(offset / PAGE) + 1, "aria-label": "Page", onchange });
+  return [to("First", 0), to("← Previous", Math.max(offset - PAGE, 0)), number, `of ${whole(last / PAGE + 1)}`, to("Next →", Math.min(offset + PAGE, last)), to("Last", last)];
+}
 
 export function requestsPage(run) {
-  const runs = choice("Run", [], { first_step: null, last_step: null, gap_step: null });
-  const gaps = choice("Routing");
-  const [first, last] = [numberField("From step", "first_step", "first"), numberField("To step", "last_step", "newest")];
-  const search = el("input", { type: "search", name: "search", onchange: () => change({ search: search.value || null }) });
-  const list = new Card({ chart: "requests", title: "Requests", empty: "No request matches." });
-  const columns = [
-    ["Request", (row) => link({ page: "request", run: run.name, request: row.request_id }, row.request_id)],
-    ["Labels", (row) => pairs(row.labels)],
-    ["Ended by", (row) => row.finish_reason ?? "–"],
-    ["Step", (row) => plain(row.step), true],
-    ["Tokens", (row) => whole(row.tokens), true],
-    ["Without routing", (row) => (row.missing_tokens > 0 ? badge(whole(row.missing_tokens), "warn") : "0"), true],
-    ["Segments", (row) => whole(row.segments), true],
-    ["Reward", (row) => decimal(row.reward), true],
+  const cleared = Object.fromEntries([...FILTERS, ...Object.keys(rangeFilters({})), "sort"].map((name) => [name, null]));
+  const [runs, range, gaps, label] = [choice("Run", [], cleared), rangeFields(), choice("Routing"), choice("Label")];
+  const status = choice("Status", [["Any", { status: null }], ...["complete", "open", "conflict"].map((name) => [name, { status: name }])]);
+  const real = { min: undefined, step: "any" };
+  const fields = [
+    status, textField("Id contains", "search"), textField("Group", "group_id"), textField("Episode", "episode"),
+    numberField("Reward from", "min_reward", "any", real), numberField("Reward to", "max_reward", "any", real),
+    numberField("Tokens from", "min_tokens", "any"), numberField("Tokens to", "max_tokens", "any"),
+    numberField("In layer", "layer", "layer", { max: run.num_layers - 1 }), numberField("Uses expert", "expert", "id", { max: run.num_experts - 1 }),
   ];
-  let searched;
+  const [others, pages] = [el("div", { class: "chips" }), el("div", { class: "pager" })];
+  const list = new Card({ chart: "requests", title: "Requests", classes: "long", empty: "No request matches." });
+  const [labels, extents] = [new Feed(), new Feed()];
+  let [labelRows, extent, paged] = [[]];
 
-  function update(state, context) {
-    runs.show(state, runOptions(context.lake));
-    for (const control of [first, last]) control.show(state);
-    if (state.search !== searched) search.value = (searched = state.search) ?? "";
-    const { gap_step, min_missing } = state;
-    const inStep = gap_step === undefined ? [] : [[`Missing in step ${gap_step}`, { min_missing: null, gap_step }]];
-    gaps.show(state, [["Any", { min_missing: null, gap_step: null }], ["Partly missing", { min_missing: "1", gap_step: null }], ...inStep]);
-    return list.load({ run: run.name, search: state.search, gap_step, min_missing, ...stepFilters(state) }, context, (rows) => {
-      list.remark(`${rows.length < rows[0].matches ? `The newest ${rows.length} of ` : ""}${whole(rows[0].matches)} that match`);
-      refill(list.body, table(columns, rows));
-    });
+  // The filters that links bring, and that have no field.
+  function showOthers(state, usesExpert) {
+    const named = { source: `source ${state.source}`, ...(usesExpert && { token_id: `token #${state.token_id}`, phase: `the expert's use in the ${state.phase}` }) };
+    const chips = Object.entries(named).filter(([name]) => name in state).map(([name, text]) => link(changed({ [name]: null }), `${text} ✕`));
+    const isFiltered = Object.keys(cleared).some((name) => name !== "sort" && name in state);
+    const hint = state.expert !== undefined && !usesExpert ? "Choose a layer too. " : "";
+    others.replaceChildren(hint, ...chips, isFiltered ? link(changed(cleared), "Clear all filters") : "");
   }
 
-  const bar = el("div", { class: "bar" }, runs.node, first.node, last.node, gaps.node, el("label", {}, "Id contains", search));
-  return { nodes: [bar, list.node], parts: [list], update };
+  function showPager(offset, rows) {
+    if (paged === (paged = `${offset} ${rows[0]?.matches}`)) return; // a refresh spares a page number that is being typed
+    pages.replaceChildren(...(rows.length ? pager(offset, rows[0].matches) : offset ? [link(changed({}), "Go to the first page")] : []));
+  }
+
+  async function update(state, context) {
+    const { gap_step } = state;
+    const inStep = gap_step === undefined ? [] : [[`Missing in step ${gap_step}`, { min_missing: null, gap_step }]];
+    runs.show(state, runOptions(context.lake));
+    gaps.show(state, [["Any", { min_missing: null, gap_step: null }], ["Partly missing", { min_missing: "1", gap_step: null }], ...inStep]);
+    label.show(state, labelOptions(state, labelRows));
+    for (const control of [range, ...fields]) control.show(state);
+    const usesExpert = state.layer !== undefined && state.expert !== undefined;
+    showOthers(state, usesExpert);
+
+    const sort = state.sort?.endsWith("expert_tokens") && !usesExpert ? undefined : state.sort;
+    const offset = Number(state.offset ?? 0);
+    const values = { run: run.name, ...rangeFilters(state), ...Object.fromEntries(FILTERS.map((name) => [name, state[name]])), sort, offset, limit: PAGE };
+    const draw = (rows) => {
+      list.remark(`${whole(offset + 1)} to ${whole(offset + rows.length)} of ${whole(rows[0].matches)} that match`);
+      refill(list.body, table(columnsOf(run.name, rows, { ...state, sort }), rows));
+    };
+    const search = location.search;
+    const rows = await (usesExpert || state.status === "conflict" ? list.scan(values, values, context, draw) : list.follow(values, context, draw));
+    if (search !== location.search) return;
+    showPager(offset, rows ?? []);
+    const found = await Promise.all([labels.rows("labels", { run: run.name }, context.version), extents.rows("extent", { run: run.name }, context.version)]);
+    [labelRows, extent] = [found[0] ?? labelRows, found[1]?.[0] ?? extent];
+    label.show(current(), labelOptions(current(), labelRows));
+    range.show(current(), extent);
+  }
+
+  const bar = el("div", { class: "bar" }, [runs, range, gaps, label, ...fields].map(({ node }) => node), others);
+  return { nodes: [bar, pages, list.node], parts: [list, labels, extents], update };
 }

@@ -7,7 +7,10 @@ import { el, table, warnings, whole } from "../ui.js";
 const MAX_ROWS = 1000;
 const MAX_LINK = 8000; // characters; proxies refuse longer addresses
 const DRAFT = "routelake-draft";
-const VIEWS = ["runs", "steps", "requests", "segments", "tokens", "routing", "token_routing", "expert_load", "layer_balance", "layer_drift", "alerts"];
+const VIEWS = [
+  "runs", "steps", "step_metrics", "attempts", "upkeep", "requests", "conflicts", "segments", "tokens", "routing", "token_routing",
+  "expert_load", "layer_balance", "layer_drift", "alerts",
+];
 const MACROS = {
   expert_totals: "RUN", balance: "RUN", balancedness: "RUN, 4", rank_load: "RUN, 4", drift: "RUN, RUN, step_a := 0, step_b := 1",
   label_specialization: "RUN, 'domain'", coactivation: "RUN, layer := LAYER", vocabulary_specialization: "RUN, layer := LAYER",
@@ -75,7 +78,7 @@ export function sqlPage() {
   }
 
   function update(state, { lake }) {
-    run = lake.runs.find(({ name }) => name === state.run);
+    run = lake.offered.find(({ name }) => name === state.run);
     if (state.query !== undefined && state.query !== asked) start(state.query);
   }
 

@@ -1,0 +1,1 @@
+FROM attempts WHERE run = $run ORDER BY attempt

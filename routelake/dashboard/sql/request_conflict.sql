@@ -1,0 +1,1 @@
+SELECT start, stop, message FROM conflicts WHERE run = $run AND request_id = $request

@@ -1,0 +1,1 @@
+FROM main.upkeep WHERE run = $run AND coalesce(succeeded_at, failed_at) NOTNULL
