@@ -78,7 +78,12 @@ def test_the_demo_runs_on_s3_and_what_it_suggests_works(routelake_cli, model, s3
         ended = routelake_cli("demo", s3_url, "--model", model)
         assert ended.status == 0, ended.err
     assert all(heading in ended.out for heading in ("One request by key", "Expert load", "most unbalanced", "Try next"))
-    assert routelake.connect(s3_url).sql("SELECT DISTINCT step FROM requests ORDER BY step").fetchall() == [(0,), (1,)]
+    ask = routelake.connect(s3_url).sql
+    for view, run in [("requests", "demo"), ("requests", "demo-trainer"), ("step_metrics", "demo")]:
+        assert ask(f"SELECT DISTINCT step FROM {view} WHERE run = '{run}' ORDER BY step").fetchall() == [(0,), (1,)]
+    alerts = {kind for (kind,) in ask("SELECT kind FROM alerts WHERE run = 'demo-staged'").fetchall()}
+    assert alerts >= {"collapsing_layer", "rising_mismatch", "missing_routing"}
+    assert ask("SELECT superseded_from FROM attempts WHERE run = 'demo-staged' AND attempt = 0").fetchall() == [(10,)]
     suggestions = [shlex.split(line)[1:] for line in ended.out.split("Try next")[1].strip().splitlines()]
     statuses = [routelake_cli(*words).status for words in suggestions if words[0] in ("runs", "sql", "stats")]
     assert statuses == [0] * len(statuses) != []

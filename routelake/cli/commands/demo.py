@@ -12,13 +12,16 @@ import typer
 from routelake.cli.options.model import ModelName, load_model, load_tokenizer
 from routelake.cli.output.heatmap import print_heatmap
 from routelake.cli.output.terminal import console, note, print_table, progress_of, visible
+from routelake.errors import NotFoundError
 from routelake.lake.lake import Lake
 from routelake.lake.routing import Routing
+from routelake.lake.run import Run
 from routelake.query import connect
+from routelake.rollouts import staged
 from routelake.rollouts.prompts import Prompt
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-RUN = "demo"
+RUN, TRAINER_RUN, STAGED_RUN = "demo", "demo-trainer", "demo-staged"
 
 _PROMPTS = [
     Prompt("What is 17 times 23? Show the steps.", {"domain": "math"}),
@@ -35,8 +38,9 @@ FROM layer_balance WHERE run = $run AND step = $step ORDER BY max_vio DESC, cv D
 
 _BY_DOMAIN = (
     "SELECT labels['domain'] AS domain, expert, sum(tokens) AS tokens FROM expert_load "
-    "WHERE layer = 12 AND phase = 'response' GROUP BY ALL ORDER BY tokens DESC LIMIT 8"
+    "WHERE run = 'demo' AND layer = 12 AND phase = 'response' GROUP BY ALL ORDER BY tokens DESC LIMIT 8"
 )
+_MISMATCH = "SELECT layer, 1 - same_set FROM compare_layers($run, $trainer, first_step := $step)"
 
 
 def demo(
@@ -51,6 +55,7 @@ def demo(
         ).fetchall()
 
     _heading(f"Loading {model}" + (" (2.7 GB to download, once)" if model == MODEL else ""))
+    from routelake.models.moe import ranks_slots
     from routelake.rollouts.sampling import Sampling, open_run, record_rollouts
 
     network, tokenizer = load_model(model), load_tokenizer(model)
@@ -66,7 +71,20 @@ def demo(
     _show_request(run.get(request_ids[0]), tokenizer)
 
     _heading("Replay: a trainer whose activations are rounded to bfloat16, against these rollouts")
-    _show_replay(network, run.get_many(request_ids[::4]))
+    trainer = opened.create_run(
+        TRAINER_RUN,
+        run.shape,
+        ranked=ranks_slots(network),
+        rollup_labels=run.rollup_labels,
+        model=model,
+        metadata={"audit_of": RUN},
+    )
+    _show_replay(network, run.get_many(request_ids[::4]), trainer)
+    mismatch = _log_mismatch(opened, run, step)
+    try:
+        opened.run(STAGED_RUN)
+    except NotFoundError:
+        staged.write_job(opened, STAGED_RUN, run, run.get_many(request_ids), mismatch)
 
     with connect(opened) as connection:
         _heading("Expert load, from SQL")
@@ -74,6 +92,12 @@ def demo(
         _heading("The most unbalanced layers")
         result = connection.sql(_UNBALANCED, params={"run": RUN, "step": step})
         print_table(result.columns, result.fetchall())
+
+    _heading("In the dashboard")
+    console().print(
+        f"Run {RUN!r} has these rollouts, and {TRAINER_RUN!r} the trainer's routing: Compare shows where they differ.\n"
+        f"Run {STAGED_RUN!r} is a made-up job over the same routing, with a collapse and a restart. Follow its alerts."
+    )
 
     _heading("Try next")
     command, url = _own_command(), shlex.quote(lake)
@@ -111,7 +135,7 @@ def _show_request(routing: Routing, tokenizer: Any) -> None:
     )
 
 
-def _show_replay(network: Any, routings: list[Routing]) -> None:
+def _show_replay(network: Any, routings: list[Routing], trainer: Run) -> None:
     """Rounding gives a bfloat16 trainer's errors at the speed of float32, which most CPUs run many times faster."""
     from routelake.cli.commands.audit import show_audit
     from routelake.train import collate
@@ -122,7 +146,18 @@ def _show_replay(network: Any, routings: list[Routing]) -> None:
     with ExitStack() as stack:
         for module in network.modules():
             stack.enter_context(module.register_forward_hook(rounded))
-        show_audit(network, [collate(routings)], 1)
+        writer = stack.enter_context(trainer.writer(source="demo in bfloat16"))
+        show_audit(network, [collate(routings)], 1, writer=writer)
+
+
+def _log_mismatch(lake: Lake, run: Run, step: int) -> dict[int, float]:
+    """Log by layer how often the trainer's routers chose other experts, as a training job does."""
+    with connect(lake) as connection:
+        mismatch = dict(connection.execute(_MISMATCH, {"run": RUN, "trainer": TRAINER_RUN, "step": step}).fetchall())
+    if run.format_version > 1:  # an earlier release's demo may have begun the run
+        with run.writer() as writer:
+            writer.log(step, **staged.mismatch_metrics(mismatch))
+    return mismatch
 
 
 def _own_command() -> str:
