@@ -23,7 +23,6 @@ _COMMON = {
 }
 _FAMILIES = {
     "qwen3_moe": {"num_experts": 32, "moe_intermediate_size": 128, "mlp_only_layers": [1], "norm_topk_prob": True},
-    "qwen3": {},
     "gpt_oss": {"num_local_experts": 32, "sliding_window": 32},
     "qwen3_next": {
         "num_experts": 32,

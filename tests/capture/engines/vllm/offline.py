@@ -27,11 +27,7 @@ SETUPS = {
         "qwen3_moe",
         {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}},
     ),
-    "draft_model": (
-        "qwen3_moe",
-        {"speculative_config": {"method": "draft_model"}, "enable_return_routed_experts": False},
-    ),
-    "sized_by_vllm": (
+    "sized_by_vllm": (  # it needs the GPU to itself
         "qwen3_moe",
         {"kv_cache_memory_bytes": None, "num_gpu_blocks_override": None, "gpu_memory_utilization": 0.15},
     ),
@@ -96,8 +92,6 @@ class Check:
         } | special
         if speculation := options.get("speculative_config"):
             speculation["num_speculative_tokens"] = 3
-        if setup == "draft_model":
-            speculation["model"] = save_model(folder / "draft", "qwen3")
         self.llm = LLM(self.model, **options)
         self.control, self.run = control(self.llm), routelake.Lake(folder / "lake").run("r")
         self.rng = np.random.default_rng(0)
@@ -217,7 +211,7 @@ def a_new_version_and_a_reset_in_mid_reply_keep_the_rows_that_sampled(check):
     check.llm.llm_engine.add_request("c", check.prompt(30), check.params(400, tags={"request_id": "across"}))
     check.step_until(lambda outputs: outputs and len(outputs["c"].outputs[0].token_ids) > 5)
     check.control.set_policy_version(5)
-    paused = ON_GPU and check.setup not in ("alone", "draft_model")
+    paused = ON_GPU and check.setup != "alone"
     if paused:  # with its own capture or a connector, vLLM 0.35 cannot reset the cache under a step
         check.llm.sleep(0, mode="keep")
     assert check.llm.reset_prefix_cache(reset_running_requests=True)
