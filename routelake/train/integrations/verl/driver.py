@@ -1,4 +1,4 @@
-"""The part in verl's driver: the run's life, plans for the workers, rewards and metrics. It never holds routing."""
+"""The part in verl's driver: the run's life, plans for the workers, rewards and metrics. It fetches no routing."""
 
 import logging
 import time
