@@ -14,6 +14,7 @@ SETUPS = {
     "bypass": ({}, {}, {}),
     "measure": ({}, {}, {"mode": "measure"}),
     "stop": ({}, {}, {"missing": "stop"}),
-    "fused_kernels": ({"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}, {}, {}),
     "activation_offload": ({"enable_activation_offload": True}, {}, {}),
+    # Last, since verl changes the model's class for good.
+    "fused_kernels": ({"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}, {}, {}),
 }
