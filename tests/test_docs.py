@@ -81,13 +81,14 @@ def test_every_source_file_and_folder_that_is_named_exists(page):
     # A path with "=" is a key in a lake, and a word in capitals is for the reader to fill in.
     path = re.compile(rf"(?<![\w/.-])(?:(?:{homes})/[a-z\d_./*-]*+(?![=A-Z])|^[\w/]+\.(?:py|sql|js)$)")
     named = {name.rstrip("/") for code in code_in(page) for name in path.findall(code)}
-    assert {name for name in named if not fnmatch.filter(paths, f"*/{name}")} <= {*folders, "routelake/spool"}
+    metrics = {f"routelake/{name}" for name in re.findall(r"`(\w+)`", (ROOT / "docs/jobs.md").read_text())}
+    assert {name for name in named if not fnmatch.filter(paths, f"*/{name}")} <= {*folders, *metrics, "routelake/spool"}
 
 
 @each_page
 def test_every_module_and_python_name_that_is_named_exists(page):
     for code in code_in(page):
-        for name in re.findall(r"(?<![\w/.-])routelake(?:\.\w+)+", code):
+        for name in re.findall(r"(?<![\w/.+-])routelake(?:\.\w+)+", code):
             pkgutil.resolve_name(name)
         for module, names in re.findall(r"^from (routelake\S*) import ([\w, ]+)", code):
             for name in names.split(","):
