@@ -88,4 +88,7 @@ def _moved(old: RequestMap, new: RequestMap) -> RequestMap:
         for now in new.spans[bisect_right(stops, was.start) : bisect_right(stops, was.stop - 1) + 1]
         if now.start < was.stop
     ]
-    return old._replace(stretches=new.stretches, spans=spans)
+    # A segment that came later may have won some positions, and may be of other tokens.
+    own = {stretch.segment_id for stretch in old.stretches}
+    joined = old.joined or any(new.stretches[span.stretch].segment_id not in own for span in spans)
+    return old._replace(stretches=new.stretches, spans=spans, joined=joined)

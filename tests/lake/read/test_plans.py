@@ -179,6 +179,17 @@ def test_an_outdated_plan_never_gives_a_namesakes_rows(lake, run):
     assert np.array_equal(a.experts[:-1], new)
 
 
+def test_an_outdated_plan_is_not_mixed_with_a_shorter_conflict_that_came_later(lake, run):
+    with run.writer() as writer:
+        writer.append("a", tokens(12), rows(11))
+    plans = run.locate(["a"])
+    with run.writer() as writer:
+        writer.append("a", tokens(6) + 1, rows(5, seed=1))
+    tend(lake, run)
+    with pytest.raises(ConflictError, match="disagree"):
+        fetch(plans)
+
+
 def test_an_outdated_plan_gives_its_own_attempts_rows(lake, run):
     first = put(run, "a", step=5)
     plans = run.locate(["a"])
