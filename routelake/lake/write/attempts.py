@@ -11,6 +11,7 @@ import numpy as np
 
 from routelake.lake.catalog.listing import Listing
 from routelake.lake.catalog.rewinds import read_timeline
+from routelake.lake.format.commit import Kind
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.timeline import Timeline
 from routelake.lake.store import MissingObjectError, Store
@@ -56,6 +57,13 @@ class WriterAttempts:
         return int(min(attempt, self.timeline.attempt))
 
     def warn_if_superseded(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            if entry.get("kind") == Kind.ANNOTATION and entry.get("attempt", 0) < self.timeline.attempt:
+                self._warn_once(
+                    "annotations of attempt %d count only for the requests that it wrote and a rewind has left. "
+                    "To annotate the restarted job's requests, open the writer after the rewind",
+                    entry.get("attempt", 0),
+                )
         late = [entry for entry in entries if entry.get("step") is not None]
         if late := [entry for entry in late if entry.get("attempt", 0) < self.timeline.attempt]:
             attempts, steps = (np.array([entry.get(name, 0) for entry in late]) for name in ("attempt", "step"))

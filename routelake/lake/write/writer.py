@@ -4,12 +4,14 @@ import asyncio
 import logging
 import math
 import os
+import threading
 from collections.abc import Collection
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from cachetools import LRUCache
 from numpy.typing import ArrayLike
 
 from routelake import validation
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("routelake")
 
 _ENTRY_BYTES = 2048  # what the Python objects of one entry take, roughly
+_TOLD_REQUESTS = 65_536  # of which a writer remembers the attempt, where that is not its own
 
 
 class Writer:
@@ -58,6 +61,8 @@ class Writer:
         folder = spool.default_folder() if spool_folder is None else Path(spool_folder)
         self._committer = committer = Committer(*where, limits.max_bytes // 8)
         self._attempt = committer.current_attempt()
+        self._told: LRUCache[str, int] = LRUCache(_TOLD_REQUESTS)  # by request, for its annotations
+        self._told_lock = threading.Lock()
         self._queue = BatchQueue(run.name, committer, spool.Spool(folder, *where), limits)
         self._hot = _hot_writer(run._store, run._manifest, limits)
         exit_flush.watch(self._queue, handle_sigterm)
@@ -84,15 +89,22 @@ class Writer:
             segment = build_segment(manifest, request_id, token_ids, experts, self._source, **metadata)
         except InputError as error:
             raise InputError(f"request {request_id!r}: {error}") from None
+        self._note_attempt(request_id, segment.info.attempt)
         if not self._add(segment, segment.nbytes + _ENTRY_BYTES, block=not self._drops):
             bare = segment.without_routing("dropped: the writer was full")
             kept = self._add(bare, bare.nbytes + _ENTRY_BYTES, block=False, reserve=True)
             self._queue.count_dropped(int(segment.rows.valid.sum()), segments=not kept)
 
     def annotate(self, request_id: str, /, **values: float) -> None:
-        """Attach named numbers, such as a reward, to a request, before or after its routing arrives."""
+        """Attach named numbers, such as a reward, to a request, before or after its routing arrives.
+
+        They belong to the `attempt` with which this writer last appended the request, or else to the writer's own.
+        """
         request_id = validation.text("request_id", request_id)
-        entry = {"kind": Kind.ANNOTATION, "request_id": request_id}
+        self._own_queue()  # after a fork, the lock may be held for ever
+        with self._told_lock:
+            attempt = self._told.get(request_id, self._attempt)
+        entry = {"kind": Kind.ANNOTATION, "request_id": request_id, "attempt": attempt}
         self._add_numbers(entry, "an annotation's name", f"request {request_id!r}", values)
 
     def log(self, step: int, /, **values: float) -> None:
@@ -100,12 +112,20 @@ class Writer:
         entry = {"kind": Kind.METRIC, "request_id": NO_REQUEST, "step": validation.whole_number("step", step)}
         self._add_numbers(entry, "a metric's name", f"step {step}", values)
 
+    def _note_attempt(self, request_id: str, attempt: int | None) -> None:
+        self._own_queue()
+        with self._told_lock:
+            if attempt is None or attempt == self._attempt:
+                self._told.pop(request_id, None)
+            else:
+                self._told[request_id] = attempt
+
     def _add_numbers(self, entry: dict[str, Any], naming: str, owner: str, values: dict[str, float]) -> None:
         numbers = [
             (validation.text(naming, name), validation.number(f"{owner}: {name}", value))
             for name, value in values.items()
         ]
-        entry = entry | {"annotations": numbers, "captured_at": datetime.now(UTC), "attempt": self._attempt}
+        entry = {"attempt": self._attempt, **entry, "annotations": numbers, "captured_at": datetime.now(UTC)}
         self._committer.manifest_for(entry).version.check(entry)
         self._add(entry, _ENTRY_BYTES, reserve=True)
 

@@ -118,6 +118,21 @@ def test_a_straggler_stays_in_its_attempt_and_is_warned(lake, run, monkeypatch, 
     assert "open the writer after the rewind" in caplog.text
 
 
+def test_an_annotation_follows_the_attempt_that_its_request_was_given(lake, run, settle, caplog):
+    with run.writer() as survivor:
+        run.rewind(2)
+        survivor.append("s2", tokens(7), rows(6), step=2, attempt=1)
+        survivor.annotate("s2", reward=20)
+        survivor.flush()
+        assert not caplog.text
+        put(run, "s3", step=3)
+        survivor.annotate("s3", reward=30)  # nothing says that this is not the abandoned rollout's
+    settle()
+    assert [routing.annotations for routing in run.get_many(["s2", "s3"])] == [{"reward": 20}, {}]
+    assert lake.run("run", attempt=0).get("s2").annotations == {"reward": 2}
+    assert "To annotate the restarted job's requests, open the writer after the rewind" in caplog.text
+
+
 def test_an_attempt_that_has_not_begun_is_taken_for_the_newest(run, caplog):
     put(run, "a", step=5, attempt=1)
     assert (run.get("a").attempt, "there is no attempt 1" in caplog.text) == (0, True)
