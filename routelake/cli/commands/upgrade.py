@@ -6,6 +6,7 @@ import typer
 
 from routelake.cli.options.lake import DryRun, LakeUrl, RunName
 from routelake.cli.output.terminal import visible
+from routelake.errors import InputError
 from routelake.lake.lake import Lake
 
 
@@ -23,5 +24,10 @@ def upgrade(
         print(visible(f"Would upgrade run {run!r} to format version 2."))
     elif not dry_run and target.upgrade(share_prefixes=share_prefixes):
         print(visible(f"Upgraded run {run!r} to format version 2."))
+    elif share_prefixes and not (now := Lake(lake).run(run)).share_prefixes:
+        raise InputError(
+            f"run {run!r} has format version {now.format_version} already, and does not share prefixes: "
+            "that can be turned on only when a run is created or upgraded"
+        )
     else:
         print(visible(f"Run {run!r} has format version {target.format_version} already."))

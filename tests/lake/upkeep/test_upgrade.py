@@ -126,3 +126,7 @@ def test_the_command_says_what_it_did(lake, routelake_cli):
     said = [routelake_cli("upgrade", lake.url, "--run", "narrow", *flags).out for flags in (["--dry-run"], [], [])]
     assert [text.split()[0] for text in said] == ["Would", "Upgraded", "Run"]
     assert json.loads(Path(lake.url, "runs/run=narrow/run.json").read_text())["format_version"] == 2
+    too_late = routelake_cli("upgrade", lake.url, "--run", "narrow", "--share-prefixes")
+    assert too_late.status == 1 and "does not share prefixes" in too_late.err
+    lake.create_run("sharing", SHAPE, share_prefixes=True)
+    assert routelake_cli("upgrade", lake.url, "--run", "sharing", "--share-prefixes").status == 0
