@@ -3,7 +3,7 @@
 - billion: the heatmap and the balance of a billion tokens, each from a new connection. The lake has a short request for
   each cell, and its rollups are then replaced by those of a million tokens a step, drawn from the Granite trace. The
   queries read nothing else. A process of its own does the asking, so that its peak memory is theirs.
-- refresh: what the dashboard asks for a run's page after one more step has arrived, at 1,000 steps against 100.
+- refresh: what the dashboard asks for a page after one more step has arrived, at 1,000 steps against 100.
 """
 
 import multiprocessing
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -30,10 +31,19 @@ from routelake.lake.format.rollup import Rollup
 from routelake.lake.internal import manifest_of, snapshot_of, store_of
 from routelake.lake.upkeep.passes import RunUpkeep, Settings
 from routelake.lake.upkeep.retention import Retention
+from routelake.query import results
 
 REPEATS = 5
 STEPS, TOKENS_PER_STEP, REQUESTS_PER_STEP = 1000, 1_000_000, 64
-CHARTS = ("runs", "heatmap", "steps", "coverage", "balance", "reward", "ranks", "alerts", "labels")
+MAX_COLUMNS = 200  # as in the dashboard's timeline.js
+# What each page asks for at a refresh.
+PAGES = {
+    "run": ("heatmap", "extent", "coverage", "balance", "reward", "ranks", "alerts", "labels"),
+    "health": (
+        *("alerts", "extent", "metric_names", "labels", "reward", "metric", "layer_mismatch", "balance"),
+        *("layer_imbalance", "coverage_history", "writers", "upkeep"),
+    ),
+}
 
 
 def write_steps(run: routelake.Run, steps: range, rollouts: list[dict]) -> None:
@@ -108,10 +118,10 @@ def billion(folder: Path) -> list[dict]:
 class Page:
     """A copy of a lake, with a dashboard's memory of it."""
 
-    def __init__(self, source: Path, copy: Path, steps: int, tended: bool) -> None:
+    def __init__(self, source: Path, copy: Path, steps: int, tended: bool, charts: tuple[str, ...]) -> None:
         lake = routelake.Lake(shutil.copytree(source, copy, copy_function=os.link))
         self.run, self.step, self.tended, self.live = lake.run(RUN), steps, tended, LiveLake(lake)
-        self.charts = Charts(self.live)
+        self.charts, self.asked = Charts(self.live), charts
         self.upkeep = RunUpkeep(store_of(self.run), manifest_of(self.run), Settings(Retention(), 3600, None))
         if tended:
             self.upkeep.tend()
@@ -119,8 +129,9 @@ class Page:
 
     def refresh(self) -> None:
         self.live.look(0)
-        for name in CHARTS:
-            self.charts.answer(queries.build(name, {"run": RUN, "ranks": "8"}))
+        values = {"run": RUN, "ranks": "8", "metric": "loss", "stride": str(-(-self.step // MAX_COLUMNS))}
+        for name in self.asked:
+            results.to_json(vars(self.charts.answer(queries.build(name, values))))
 
     def after_a_step(self, trace: list[dict]) -> tuple[float, float]:
         write_steps(self.run, range(self.step, self.step + 1), trace)
@@ -140,14 +151,22 @@ def refresh(folder: Path) -> list[dict]:
         )
         for steps in (STEPS // 10, STEPS)
     }
-    for name, tended in {"upkeep at each step": True, "never compacted": False}.items():
+    for (name, tended), page in product({"upkeep at each step": True, "never compacted": False}.items(), PAGES):
         with tempfile.TemporaryDirectory(dir=folder) as copies:
-            pages = [Page(lake, Path(copies) / str(steps), steps, tended) for steps, lake in lakes.items()]
-            times = np.array([[page.after_a_step(trace) for page in pages] for _ in range(REPEATS)])
+            pages = [Page(lake, Path(copies) / str(steps), steps, tended, PAGES[page]) for steps, lake in lakes.items()]
+            times = np.array([[each.after_a_step(trace) for each in pages] for _ in range(REPEATS)])
         (short, short_cpu), (long, long_cpu) = np.median(times, axis=0).tolist()
         ratios = {"ratio": long / short, "cpu_ratio": long_cpu / short_cpu}
         found.append(
-            {"lake": name, "at_100": short, "at_1000": long, "cpu_at_100": short_cpu, "cpu_at_1000": long_cpu} | ratios
+            {
+                "lake": name,
+                "page": page,
+                "at_100": short,
+                "at_1000": long,
+                "cpu_at_100": short_cpu,
+                "cpu_at_1000": long_cpu,
+            }
+            | ratios
         )
     return found
 

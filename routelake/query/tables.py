@@ -24,6 +24,7 @@ CATALOG_TABLES = (
     *("metrics", "rewinds", "attempt_totals", "open_writers", "upkeep"),
 )
 _FILES_PER_RUN = 2**32
+_ROW_GROUP = 1 << 15  # DuckDB shares row groups among its threads, and skips those that a filter rules out
 
 
 class _History:
@@ -202,7 +203,8 @@ def encode(table: pa.Table, readable: bool = True) -> bytes:
     """A catalog table as Parquet. If it is not `readable`, no statistics let DuckDB pass over it unread."""
     table = table.append_column("readable", pa.repeat(readable, len(table)))
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="none", use_dictionary=False, store_schema=False, write_statistics=readable)
+    options = {"compression": "none", "use_dictionary": False, "store_schema": False, "write_statistics": readable}
+    pq.write_table(table, sink, _ROW_GROUP, **options)
     return bytes(sink.getvalue())
 
 

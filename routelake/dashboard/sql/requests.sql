@@ -25,10 +25,11 @@ WITH matching AS NOT MATERIALIZED (
     )
     JOIN (SELECT request_id, count(*) AS expert_tokens, min(position) AS first_use FROM internal.filtered_routing($run, layer := $layer{filters}) WHERE $expert IN experts AND token_id IS NOT DISTINCT FROM coalesce($token_id, token_id) GROUP BY ALL) USING (request_id)
 ),
-page AS MATERIALIZED (FROM matching ORDER BY {order} LIMIT $limit OFFSET $offset),
+page AS MATERIALIZED (
+    SELECT COLUMNS('^(request_id|expert_tokens|first_use)$') FROM matching ORDER BY {order} LIMIT $limit OFFSET $offset
+),
 filled AS MATERIALIZED (
-    SELECT page.*, run, routed_tokens, labels, finish_reason, joined, complete
-    FROM page JOIN (SELECT run, request_id, routed_tokens, labels, finish_reason, joined, complete FROM internal.requests WHERE run = $run) USING (request_id)
+    SELECT *, annotations['reward'] AS reward FROM page JOIN (FROM internal.requests WHERE run = $run) USING (request_id)
 )
 SELECT
     request_id, step, tokens, routed_tokens, missing_tokens, segments, reward, labels, finish_reason,
