@@ -149,3 +149,26 @@ def test_the_what_if_saves_the_map_that_it_shows(tab, granite_url):
     saved = json.loads(Path(download.value.path()).read_text())["physical_to_logical_map"]
     assert np.shape(saved) == (24, 40)
     expect(tab.page.locator("#holdings tbody a")).to_have_text([str(expert) for expert in saved[3]])
+
+
+def test_a_very_long_link_works_or_says_what_is_wrong(tab, troubled_url):
+    tab.page.goto(f"{troubled_url}/?page=requests&run=job&search={'x' * 40_000}")
+    tab.card("requests", "empty")
+    tab.open(troubled_url, page="requests", run="job", search="x" * 100_000)
+    expect(tab.card("requests", "error")).to_contain_text("too long for the server")
+    tab.page.get_by_role("link", name="Clear all filters").click()
+    expect(tab.card("requests")).to_contain_text("of 32 that match")
+
+
+def test_a_link_without_the_token_says_so_and_one_with_it_keeps_its_page(tab, tmp_path):
+    troubled.serving(routelake.Lake(tmp_path))
+    with serve(tmp_path, token="right") as url:
+        for token in ("", "&token=wrong"):
+            tab.page.goto(f"{url}/?page=requests{token}")
+            expect(tab.page.locator("body")).to_contain_text("needs its token")
+        tab.page.goto(f"{url}/?page=requests&run=serving&token=right")
+        expect(tab.card("requests")).to_contain_text("of 8 that match")
+        assert tab.state() == {"page": "requests", "run": "serving"}
+        tab.page.context.clear_cookies()
+        expect(tab.page.locator("#trouble")).to_contain_text("needs its token")
+        tab.page.goto("about:blank")
