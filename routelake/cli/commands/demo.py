@@ -55,10 +55,10 @@ def demo(
         ).fetchall()
 
     _heading(f"Loading {model}" + (" (2.7 GB to download, once)" if model == MODEL else ""))
+    network, tokenizer = load_model(model), load_tokenizer(model)  # first, since it names a missing extra
     from routelake.models.moe import ranks_slots
     from routelake.rollouts.sampling import Sampling, open_run, record_rollouts
 
-    network, tokenizer = load_model(model), load_tokenizer(model)
     run = open_run(opened, RUN, network, model, _PROMPTS, note)
     console().print(str(run.shape))
 

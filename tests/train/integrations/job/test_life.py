@@ -40,9 +40,11 @@ def test_a_job_that_may_route_natively_outlives_its_store(s3_url, s3_endpoint, m
         plans = locate(job.run, ["a"], job.settings, tally)
         [routing] = fetch_fitted(plans, ["a"], [[5, 6, 7]], SHAPE, job.settings, tally)
         assert not routing.valid.any() and job.log(1, tally)["routelake/missing_tokens"] == 2
+        writer = job._writer
         job.close()
         assert "not all was stored" in caplog.text
         proxy.faults.clear()
         started(s3_url, 2).close()
+        writer.flush()  # in one process it still owns its spool, and would retry only after a pause
         stored = routelake.connect(s3_url).sql("SELECT value FROM step_metrics WHERE name LIKE '%missing_tokens'")
         assert stored.fetchall() == [(2,)]
