@@ -257,7 +257,7 @@ def sleep_and_wake(check):
 
 
 def new_weights_route_anew(check):
-    if SETUPS[check.setup][0] != "qwen3_moe":
+    if not ON_GPU or SETUPS[check.setup][0] != "qwen3_moe":  # the CPU build does not pack reloaded experts again
         return
     [before] = check.generate(prompt := check.prompt(200), check.params())
     check.model = save_model(Path(check.model).with_name("trained"), seed=1)
