@@ -4,8 +4,7 @@ A child is *unbound* until compaction has written those down. Until then each sn
 the parent may come from any writer, and later. A delete of the parent leaves `inherit` entries, which say what it was.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,12 +27,12 @@ _FROM_PARENT = [
     *("file", "file_size", "footer_size", "footer_crc", "segment_row", "hides_logprobs"),
 ]
 
-_Id = tuple[str, int, int]
+EntryId = tuple[str, int, int]
 
 
 class _Entry(NamedTuple):
     row: int
-    id: _Id
+    id: EntryId
     deleted: bool
     request_id: str
     start: int
@@ -45,32 +44,39 @@ class _Entry(NamedTuple):
     captured_at: int
 
 
+class Child(NamedTuple):
+    """The segment that inherits for an unbound child. Namesakes of other attempts have their own."""
+
+    id: EntryId
+    request_id: str
+    ancestors: set[str]  # also a parent that is not there
+    needs: set[EntryId]  # the entries that hold its rows, and those that lead to them. Empty if it has found none.
+    bereft: bool  # some of those are deleted
+    short: bool  # a row before its start is lacking
+
+
 class Inheritance(NamedTuple):
     """Of the unbound children among some segments."""
 
     references: pa.Table
-    ancestors: dict[str, set[str]]  # by child, also one whose parent is not there
-    bereft: set[str]  # the children that draw on deleted entries
-    short: set[str]  # the children whose parent lacks a row before their start
+    children: list[Child]
 
 
 def inherit(state: CatalogState, segments: pa.Table) -> Inheritance:
     """`segments` has all segments of its requests that one view shows, or all that are superseded."""
     if not len(candidates := _may_be_unbound(segments)):
-        return Inheritance(commit.EMPTY, {}, set(), set())
+        return Inheritance(commit.EMPTY, [])
     family = _Family(state, candidates["request_id"].to_pylist())
-    ancestors: dict[str, set[str]] = defaultdict(set)
-    bereft, short, references = set(), set(), []
-    for child in family.unbound(set(_ids(candidates, ID_COLUMNS))):
-        sources, passed = family.sources(child)
-        ancestors[child.request_id] |= passed
-        if any(source.deleted for source, _ in sources):
-            bereft.add(child.request_id)
-        if _reach(sources) < child.start:
-            short.add(child.request_id)
+    children, references = [], []
+    for child in family.unbound(set(ids_of(candidates))):
+        sources, heirs = family.sources(child)
+        needed = [*(source for source, _ in sources), *heirs[1:]] if sources else []
+        ancestors, is_short = {heir.parent for heir in heirs if heir.parent}, _reach(sources) < child.start
+        needs, is_bereft = {entry.id for entry in needed}, any(entry.deleted for entry in needed)
+        children.append(Child(child.id, child.request_id, ancestors, needs, is_bereft, is_short))
         references += [(child.row, source.row, stop, rank) for rank, (source, stop) in enumerate(sources)]
     table = _references(family.table(), *np.array(references, np.int64).T) if references else commit.EMPTY
-    return Inheritance(table, dict(ancestors), bereft, short)
+    return Inheritance(table, children)
 
 
 def with_inherited(state: CatalogState, segments: pa.Table) -> pa.Table:
@@ -85,8 +91,8 @@ def bequests(state: CatalogState, doomed: pa.Table) -> list[dict[str, Any]]:
     candidates = candidates.filter(commit.among(candidates, "parent", doomed["request_id"].combine_chunks()))
     if not len(candidates):
         return []
-    family, gone = _Family(state, candidates["request_id"].to_pylist()), set(_ids(doomed, ID_COLUMNS))
-    wanted, entries = set(_ids(candidates, ID_COLUMNS)), []
+    family, gone = _Family(state, candidates["request_id"].to_pylist()), set(ids_of(doomed))
+    wanted, entries = set(ids_of(candidates)), []
     for child in family.entries(wanted):  # deleted ones too, since their own children may draw on them
         targets = {source.id for source in family.parents_entries(child)}
         if not family.has_bequest(child) and not gone.isdisjoint(targets):
@@ -110,6 +116,13 @@ def is_uncounted(segments: pa.Table) -> Flags:
     return parquet.filled(pc.starts_with(segments["rollup_file"], UNCOUNTED), False)
 
 
+def is_inherited_by(segments: pa.Table, children: Set[EntryId]) -> Flags:
+    """Which are such references, of one of these children."""
+    flags = is_uncounted(segments).copy() if children else np.zeros(len(segments), bool)
+    flags[flags] = [each in children for each in ids_of(segments.select(ID_COLUMNS).filter(flags))]
+    return flags
+
+
 def _may_be_unbound(segments: pa.Table) -> pa.Table:
     """What tells apart the segments that name a parent, begin past 0, and have no inherited references beside them."""
     if segments["parent"].null_count == len(segments):
@@ -123,7 +136,7 @@ def _may_be_unbound(segments: pa.Table) -> pa.Table:
     return own.join(named.filter(is_reference).select(ID_COLUMNS), ID_COLUMNS, join_type="left anti", use_threads=False)
 
 
-def _ids(entries: pa.Table, columns: list[str]) -> Iterator[_Id]:
+def ids_of(entries: pa.Table, columns: list[str] = ID_COLUMNS) -> Iterator[EntryId]:
     return zip(*(entries[name].to_pylist() for name in columns), strict=True)
 
 
@@ -135,7 +148,7 @@ class _Family:
         self._tables: list[pa.Table] = []
         self._num_rows = 0
         self._segments: dict[str, list[_Entry]] = {}  # by request, in order of precedence
-        self._bequests: dict[tuple[str, int], set[_Id]] = {}  # by the child's request and `captured_at`
+        self._bequests: dict[tuple[str, int], set[EntryId]] = {}  # by the child's request and `captured_at`
         self._seen: dict[tuple[str, int], list[_Entry]] = {}
         wanted = set(children)
         while wanted:
@@ -146,10 +159,10 @@ class _Family:
     def table(self) -> pa.Table:
         return pa.concat_tables(self._tables).combine_chunks()
 
-    def entries(self, ids: Collection[_Id]) -> list[_Entry]:
+    def entries(self, ids: Collection[EntryId]) -> list[_Entry]:
         return [entry for each in self._segments.values() for entry in _lacking_references(each) if entry.id in ids]
 
-    def unbound(self, ids: Collection[_Id]) -> list[_Entry]:
+    def unbound(self, ids: Collection[EntryId]) -> list[_Entry]:
         """Those of these segments that inherit for their request."""
         return [entry for entry in self.entries(ids) if entry is _heir(self._as_of(entry.request_id, entry.attempt))]
 
@@ -162,13 +175,15 @@ class _Family:
             return [entry for entry in self._segments[child.parent] if entry.id in targets]
         return self._as_of(child.parent, child.attempt)
 
-    def sources(self, child: _Entry) -> tuple[list[tuple[_Entry, int]], set[str]]:
-        """The entries that it draws on, each with where to cut it, in order of precedence. And their requests."""
+    def sources(self, child: _Entry) -> tuple[list[tuple[_Entry, int]], list[_Entry]]:
+        """The entries that it draws on, each with where to cut it, in order of precedence.
+
+        Also the chain of those that name the next ancestor, from the child itself on.
+        """
         before: list[tuple[_Entry, int]] = []
         after: list[list[tuple[_Entry, int]]] = []
-        stop, heirs, passed = child.start, {child.row}, set()
-        while child.parent is not None:
-            passed.add(child.parent)
+        stop, heirs = child.start, {child.row: child}
+        while True:
             entries = self.parents_entries(child)
             heir = _heir(entries)
             if heir is None or heir.row in heirs:  # the end of the chain, or of a circle
@@ -178,8 +193,8 @@ class _Family:
             before += [(entry, stop) for entry in entries[:split] if entry.start < stop]
             after.append([(entry, stop) for entry in entries[split:] if entry.start < stop])
             child, stop = heir, min(stop, heir.start)
-            heirs.add(heir.row)
-        return before + [source for each in reversed(after) for source in each], passed
+            heirs[heir.row] = heir
+        return before + [source for each in reversed(after) for source in each], list(heirs.values())
 
     def _as_of(self, request_id: str, attempt: int) -> list[_Entry]:
         """The request as that attempt left it. So a rewind neither takes a child's parent nor gives it a namesake."""
@@ -194,9 +209,9 @@ class _Family:
     def _load(self, state: CatalogState, request_ids: set[str]) -> None:
         self._segments |= {request_id: [] for request_id in request_ids}
         kept, deleted, _ = sort_out(state.unsorted_entries_of(request_ids), Timeline())
-        gone = set(_ids(deleted, ID_COLUMNS))
+        gone = set(ids_of(deleted))
         segments = in_precedence(pa.concat_tables(of_kind(entries, Kind.SEGMENT) for entries in (kept, deleted)))
-        ids = list(_ids(segments, ID_COLUMNS))
+        ids = list(ids_of(segments))
         for entry in map(
             _Entry,
             range(self._num_rows, self._num_rows + len(ids)),
@@ -214,9 +229,7 @@ class _Family:
         if len(left := of_kind(kept, Kind.INHERIT)):
             children = zip(left["request_id"].to_pylist(), _moments(left), strict=True)
             first_commits: dict[tuple[str, int], tuple[str, int]] = {}  # two deletes may have raced
-            for own, child, target in sorted(
-                zip(_ids(left, ID_COLUMNS), children, _ids(left, TARGET_COLUMNS), strict=True)
-            ):
+            for own, child, target in sorted(zip(ids_of(left), children, ids_of(left, TARGET_COLUMNS), strict=True)):
                 if first_commits.setdefault(child, own[:2]) == own[:2]:
                     self._bequests.setdefault(child, set()).add(target)
 

@@ -7,7 +7,7 @@ children inherit, which no stored rollup counts. Cells that a rewind has superse
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress, groupby
@@ -17,7 +17,14 @@ import numpy as np
 import pyarrow as pa
 
 from routelake.errors import FormatError
-from routelake.lake.catalog.inheritance import UNCOUNTED, inherit, is_uncounted, with_inherited
+from routelake.lake.catalog.inheritance import (
+    UNCOUNTED,
+    EntryId,
+    inherit,
+    is_inherited_by,
+    is_uncounted,
+    with_inherited,
+)
 from routelake.lake.catalog.merge import Flags, Merged, column, merge
 from routelake.lake.format import checksum, packing, parquet
 from routelake.lake.format.commit import ID_COLUMNS, Kind, among, of_kind
@@ -94,9 +101,9 @@ class LiveRollups:
     counted as they were written.
     """
 
-    def __init__(self, snapshot: Snapshot, spared: Collection[str] = (), waiting: Collection[str] = ()) -> None:
+    def __init__(self, snapshot: Snapshot, spared: Collection[str] = (), waiting: Set[EntryId] = frozenset()) -> None:
         self._snapshot = snapshot
-        self._spared, self._waiting = {*spared, *waiting}, waiting
+        self._spared, self._waiting = spared, waiting
         state = snapshot.state
         live = snapshot.merged_unsettled
         deleted = merge(of_kind(state.unsettled.deleted, Kind.SEGMENT))
@@ -113,7 +120,7 @@ class LiveRollups:
             _change(deleted, ~shown, deleted.spans.sampled, -1, is_shown=False),
         ]
         if len(inherited := inherit(state, of_kind(state.unsettled.superseded, Kind.SEGMENT)).references):
-            bound = merge(inherited.filter(~among(inherited, "request_id", waiting)))
+            bound = merge(inherited.filter(~is_inherited_by(inherited, waiting)))
             self._changes.append(_change(bound, bound.spans.routed, bound.spans.sampled, 1, is_shown=False))
         checkpointed = state.checkpoint.head.rollups if state.checkpoint else []
         self._expired = {file.key for file in checkpointed if file.expired}
@@ -246,7 +253,7 @@ class LiveRollups:
         return counts, np.where(resolved, spans.response, spans.sampled)
 
     def _stay_uncounted(self, segments: pa.Table) -> Flags:
-        return is_uncounted(segments) & among(segments, "request_id", self._waiting)
+        return is_inherited_by(segments, self._waiting)
 
     def _resolved(self, merged: Merged) -> Flags:
         return ~among(merged.segments, "request_id", self._spared)[merged.spans.segment]
