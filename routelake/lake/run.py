@@ -270,6 +270,7 @@ class Run:
     def _read_when_complete(
         self, ids: list[str], timeout: float, read: Callable[[Snapshot], Result], missing_ok: bool = False
     ) -> Result:
+        self._catalog.takes_hot_copies = True
         known = self._snapshot_of(self._catalog.known)
         return read_when_complete(known, self._snapshot, ids, timeout, read, missing_ok)
 

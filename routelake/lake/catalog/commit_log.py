@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from routelake.errors import FormatError, StorageError
 from routelake.lake.catalog.checkpoint_reader import read_checkpoint
+from routelake.lake.catalog.hot_index import read_commits
 from routelake.lake.catalog.listing import Listing
 from routelake.lake.catalog.manifests import current_manifest
 from routelake.lake.catalog.rewinds import read_timeline
@@ -19,9 +20,11 @@ from routelake.lake.catalog.state import CatalogState
 from routelake.lake.catalog.unfinished import exists, is_unfinished, unfinished_heads
 from routelake.lake.format import commit, keys, parquet
 from routelake.lake.format.commit import Commit, Kind
+from routelake.lake.format.hot_objects import HotKeys
 from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.timeline import Timeline
 from routelake.lake.store import MissingObjectError, Store
+from routelake.lake.store.hot_client import hot_client
 from routelake.lake.threads import MAX_THREADS, PerProcess, new_lock, parallel_map
 
 logger = logging.getLogger("routelake")
@@ -39,6 +42,7 @@ class Catalog:
     def __init__(self, store: Store, manifest: Manifest, limit: float = math.inf) -> None:
         """It holds about `limit` entries of commits at most, those with the lowest sequence numbers."""
         self.manifest = manifest  # it follows an upgrade, so take it after `refresh`
+        self.takes_hot_copies = False  # never for verify and gc, which must notice what the store has lost
         self._store = store
         self._keys = manifest.keys
         self._limit = limit
@@ -211,9 +215,11 @@ class Catalog:
         threads' entries would pin memory in each one's heap.
         """
 
+        copies = self._hot_copies(commit_ids)
+
         def fetch(place: tuple[str, int]) -> bytes | None:
             try:
-                return self._store.get(self._keys.commit(*place))
+                return copies.get(place) or self._store.get(self._keys.commit(*place))
             except MissingObjectError:
                 if place[1] < last[place[0]]:
                     raise
@@ -231,6 +237,11 @@ class Catalog:
                     continue
                 data = self._store.get(key)  # its put has returned, so if it is not whole now, it is damaged
             yield commit.decode(*place, data, self._store.locate(key))
+
+    def _hot_copies(self, commit_ids: list[tuple[str, int]]) -> dict[tuple[str, int], bytes]:
+        if not (self.takes_hot_copies and self._store.hot_tier and self.manifest.format_version > 1):
+            return {}
+        return read_commits(hot_client(self._store.hot_tier), HotKeys.of(self._store.url, self._keys.uid), commit_ids)
 
     def _warn_once(self, unfinished: str) -> None:
         if not self._warned:

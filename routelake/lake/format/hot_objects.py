@@ -1,6 +1,7 @@
 """What lies in a hot tier: a *record* with each segment's rows, and an *index* of each request's entries.
+It also has a copy of each commit that has landed.
 
-A record never changes. An index does, and may be stale or partial, so readers hold it against the catalog. Both end in
+Only an index changes. It may be stale or partial, so readers hold it against the catalog. All three end in
 a CRC-32 of their key and bytes. Neither outlives a job, so a change of layout only needs another _ROOT.
 """
 
@@ -49,6 +50,9 @@ class HotKeys:
 
     def new_record(self, request_id: str, attempt: int) -> str:
         return f"{self._request(request_id)}/{attempt}-{os.urandom(8).hex()}"
+
+    def commit(self, writer: str, sequence: int) -> str:
+        return f"{self.folder}/of-{writer}.{sequence}"
 
     def everything(self) -> str:
         return f"^{self.folder}"
@@ -110,6 +114,16 @@ def decode_index(key: str, data: bytes) -> list[HotEntry] | None:
     """None if it fails its checksum."""
     body = _checked(key, data)
     return None if body is None else [HotEntry(*entry) for entry in json.loads(bytes(body))]
+
+
+def encode_copy(key: str, data: bytes) -> list[Any]:
+    return _with_checksum(key, [data])
+
+
+def decode_copy(key: str, data: bytes) -> bytes | None:
+    """None if it fails its checksum."""
+    body = _checked(key, data)
+    return None if body is None else bytes(body)
 
 
 def encode_record(key: str, segment: Segment, shape: ModelShape) -> list[Any]:

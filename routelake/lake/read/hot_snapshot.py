@@ -5,6 +5,7 @@ delete and rewind that came before what the tier said, also those of a process t
 """
 
 import operator
+import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -32,6 +33,7 @@ Result = TypeVar("Result")
 
 _HEAD_START_SECONDS = 0.010  # for the put of a request that has only just ended. A look in vain would take longer.
 _MAX_POLL_SECONDS = 0.004
+_RECORD_POLL_SECONDS = 0.001
 _PREFETCH_BYTES = 16 << 20  # for a larger read, one round trip more does not count
 
 
@@ -63,6 +65,7 @@ class _View:
         self._request_ids = set(request_ids)
         self._indexes: dict[str, list[HotEntry]] = {}
         self._records: dict[str, Record | None] = {}
+        self._late: set[str] = set()  # the records that the last look missed. An index comes before them.
         self._deletions: dict[str, Deletion] = {}
 
     def look(self) -> Snapshot:
@@ -71,35 +74,56 @@ class _View:
         if not entries:
             self._known = self._look()
             return self._known
-        fresh, known, deletions = [entry for entry in entries if entry.due_by > now], self._known, self._deletions
-        calls: list[Callable[[], Any]] = [self._look, partial(self._deletions_since, fresh)]
-        calls.append(partial(self._meanwhile, entries, fresh))
+        fresh, deletions = [entry for entry in entries if entry.due_by > now], self._deletions
+        has_looked = threading.Event()
+
+        def look() -> Snapshot:
+            try:
+                return self._look()
+            finally:
+                has_looked.set()
+
+        calls: list[Callable[[], Any]] = [look, partial(self._deletions_since, fresh)]
+        calls.append(partial(self._meanwhile, entries, fresh, has_looked))
         self._known, self._deletions, (usable, guess) = parallel_map(operator.call, calls)
-        if guess and self._known.state is known.state and self._deletions == deletions:
+        if guess and guess.state.holds_for(self._known.state) and self._deletions == deletions:
             return guess  # type: ignore[no-any-return]
         return self._snapshot(entries, usable)
 
     def pause(self, seconds: float, waiting: Sequence[str]) -> None:
         """Sleep, but only until the tier has news of the last of the requests that are awaited."""
         begun, watched = time.monotonic(), waiting[-1]
+        late = [entry.record for entry in self._indexes.get(watched, ()) if entry.record in self._late]
         while (waited := time.monotonic() - begun) < seconds:
+            if any(self._client.has(late)):
+                return
             if read_indexes(self._client, self._keys, [watched]).get(watched) != self._indexes.get(watched):
                 return
             time.sleep(min(waited / 8, _MAX_POLL_SECONDS, seconds - waited))
 
-    def _meanwhile(self, entries: list[HotEntry], fresh: list[HotEntry]) -> tuple[list[HotEntry], Snapshot | None]:
+    def _meanwhile(
+        self, entries: list[HotEntry], fresh: list[HotEntry], has_looked: threading.Event
+    ) -> tuple[list[HotEntry], Snapshot | None]:
         """What can be done while the store is asked: which entries are usable, and the snapshot if nothing is new."""
+        self._late = self._absent([entry.record for entry in fresh if entry.record])
+        while self._late and not has_looked.wait(_RECORD_POLL_SECONDS):
+            self._late = self._absent(list(self._late))
+        usable = [entry for entry in fresh if entry.record not in self._late]
         if sum(entry.record_size for entry in entries) > _PREFETCH_BYTES:
-            there = iter(self._client.has([entry.record for entry in fresh if entry.record]))
-            return [entry for entry in fresh if not entry.record or next(there)], None
+            return usable, None
         sizes = {entry.record: entry.record_size for entry in entries if entry.record}
-        self._records |= read_records(self._client.url, {key: sizes[key] for key in sizes.keys() - self._records})
-        usable = [entry for entry in fresh if not entry.record or self._records[entry.record]]
+        unread = sizes.keys() - self._records - self._late
+        self._records |= read_records(self._client.url, {key: sizes[key] for key in unread})
+        usable = [entry for entry in usable if not entry.record or self._records[entry.record]]
         with suppress(FormatError, MissingObjectError):  # gc may have removed the files of so old a state
             guess = self._snapshot(entries, usable)
             guess.lookup(self._request_ids)
             return usable, guess
         return usable, None
+
+    def _absent(self, records: list[str]) -> set[str]:
+        unread = [key for key in records if key not in self._records]
+        return {key for key, is_there in zip(unread, self._client.has(unread), strict=True) if not is_there}
 
     def _snapshot(self, entries: list[HotEntry], usable: list[HotEntry]) -> Snapshot:
         known, fetcher = self._known, Fetcher(self._known.store)

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from routelake.lake.catalog.state import CatalogState
+from routelake.lake.catalog.state import CatalogState, named_requests
 from routelake.lake.format import commit, keys
 from routelake.lake.format.commit import Kind, among, with_column
 from routelake.lake.format.deletion import Deletion
@@ -32,12 +32,21 @@ class HotState(CatalogState):
     ) -> None:
         """The `usable` are those of the `entries` that are not overdue, and whose records are there."""
         vars(self).update(state.__getstate__())
+        self._base = state
+        self._consulted = _named_in(usable)
         counts = Counter(map(_identity, entries))
         self._records = {_identity(entry): entry for entry in entries if entry.record and counts[_identity(entry)] == 1}
         rows = list(map(_as_committed, _pending(state, usable, deletions)))
         self._pending = pa.Table.from_pylist(rows, commit.SCHEMA) if rows else None
 
+    def holds_for(self, later: CatalogState) -> bool:
+        """Whether that state of the run would have given the same answers as this one has so far."""
+        if later.checkpoint is not self._base.checkpoint or later.timeline != self._base.timeline:
+            return False
+        return self._consulted.isdisjoint(named_requests(later.commits[len(self._base.commits) :]))
+
     def unsorted_entries_of(self, request_ids: Collection[str]) -> list[pa.Table]:
+        self._consulted.update(request_ids)
         tables = super().unsorted_entries_of(request_ids)
         tables = [self._with_places(pa.concat_tables(tables))] if tables else []
         if self._pending is not None:
@@ -56,9 +65,13 @@ class HotState(CatalogState):
         return with_column(entries, "file", pa.array(files, pa.string()))
 
 
+def _named_in(entries: list[HotEntry]) -> set[str]:
+    return {name for entry in entries for name in (entry.columns["request_id"], *(name for name, _ in entry.after))}
+
+
 def _pending(state: CatalogState, entries: list[HotEntry], deletions: Collection[Deletion]) -> list[HotEntry]:
     """Those that are not committed yet, and that the lake will show once they are."""
-    named = {name for entry in entries for name in (entry.columns["request_id"], *(name for name, _ in entry.after))}
+    named = _named_in(entries)
     stored = set(_identities(_own_entries(state.unsorted_entries_of(named)))) if named else set()
     covered_until = state.checkpoint and state.checkpoint.head.covered_until
     seen, pending = {identity[:2] for identity in stored}, []

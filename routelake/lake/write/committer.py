@@ -63,6 +63,7 @@ class Committer:
         self._attempts = WriterAttempts(store, manifest)
         self._markers = Markers(store, self._keys, "")
         self._next_check = 0.0
+        self.on_landed: Callable[[str, int, bytes], None] | None = None
 
     def manifest_for(self, entry: Mapping[str, Any]) -> Manifest:
         """As of the last commit. If that version cannot hold the entry, see whether the run has been upgraded."""
@@ -158,6 +159,8 @@ class Committer:
                 self._repeats.land(self._layout, self._sequence)
             self._writer, self._sequence = (self._writer if landed else ""), self._sequence + 1
             self._begun = []
+        if landed and self.on_landed:
+            self.on_landed(*place, data)
         if landed and prepared.seals:
             with suppress(StorageError):  # all is committed: the receipt only lets `verify` notice a later loss
                 self._store.put(self._keys.seal(*place), b"")

@@ -8,7 +8,7 @@ from typing import Any
 
 from routelake.lake.catalog.hot_index import read_indexes
 from routelake.lake.format.commit import Kind
-from routelake.lake.format.hot_objects import HotEntry, HotKeys, encode_index, encode_record, microseconds
+from routelake.lake.format.hot_objects import HotEntry, HotKeys, encode_copy, encode_index, encode_record, microseconds
 from routelake.lake.format.segment import Segment
 from routelake.lake.shape import ModelShape
 from routelake.lake.store.hot_client import MAX_OBJECT_BYTES, hot_client
@@ -19,9 +19,10 @@ logger = logging.getLogger("routelake")
 
 GRACE_SECONDS = 60.0  # after its batch was due, for which readers take an entry that is not committed
 
-_ROUND_BYTES = 8 << 20  # that are put before their indexes are
+_ROUND_BYTES = 8 << 20  # whose indexes are put together
 _ENTRY_BYTES = 32 << 10  # what an entry counts for at least, which bounds the number in a round and in the backlog
 _MAX_INDEX_ENTRIES = 256
+_MAX_WAITING_COMMITS = 4
 
 _Item = tuple[HotEntry, Segment | None, int]  # with the bytes that it counts for
 
@@ -33,6 +34,7 @@ class HotWriter:
         self._changed = threading.Condition()  # guards the counts, and all below
         self._backlog: deque[_Item] = deque()
         self._backlog_bytes = 0
+        self._commits: deque[tuple[str, bytes]] = deque(maxlen=_MAX_WAITING_COMMITS)
         self._uncommitted: OrderedDict[str, tuple[int, QueuedBatch]] = OrderedDict()  # each request's last entry
         self._closed = False
         threading.Thread(target=self._put_all, name="routelake-hot", daemon=True).start()
@@ -59,6 +61,13 @@ class HotWriter:
             self._backlog_bytes += size
             self._changed.notify()
 
+    def add_commit(self, writer: str, sequence: int, data: bytes) -> None:
+        """One that has landed. With its copy, a reader that finds it new needs no second round trip to the store."""
+        with self._changed:
+            if len(data) <= _ROUND_BYTES and not self._closed:
+                self._commits.append((self._keys.commit(writer, sequence), data))
+                self._changed.notify()
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
@@ -66,25 +75,33 @@ class HotWriter:
 
     def _put_all(self) -> None:
         self._client.connect()
-        while items := self._next_round():
-            stored = self._put(items)
+        while True:
+            items, commits = self._next_round()
+            if not items and not commits:
+                return
+            if commits:
+                self._client.put({key: encode_copy(key, data) for key, data in commits})
+            stored = self._put(items) if items else 0
             with self._changed:
                 self._count(stored, sum(segment is not None for _, segment, _ in items) - stored)
-            del items  # or an idle writer would hold them
+            del items, commits  # or an idle writer would hold them
 
-    def _next_round(self) -> list[_Item]:
+    def _next_round(self) -> tuple[list[_Item], list[tuple[str, bytes]]]:
         with self._changed:
-            self._changed.wait_for(lambda: self._backlog or self._closed)
+            self._changed.wait_for(lambda: self._backlog or self._commits or self._closed)
             items: list[_Item] = []
             size = 0
             while self._backlog and (not items or size + self._backlog[0][2] <= _ROUND_BYTES):
                 items.append(self._backlog.popleft())
                 size += items[-1][2]
             self._backlog_bytes -= size
-            return items
+            return items, [self._commits.popleft() for _ in range(len(self._commits))]
 
     def _put(self, items: list[_Item]) -> int:
-        """How many of the segments readers can now find."""
+        """How many of the segments readers can now find.
+
+        The indexes go first, so that a reader asks the store while the records are on their way.
+        """
         records: dict[str, list[Any]] = {}
         entries: dict[str, list[HotEntry]] = defaultdict(list)
         for entry, segment, _ in items:
@@ -94,13 +111,12 @@ class HotWriter:
                 records[key] = encode_record(key, segment, self._shape)
                 entry = entry._replace(record=key, record_size=sum(memoryview(part).nbytes for part in records[key]))
             entries[request_id].append(entry)
-        stored = sum(self._client.put(records)) if records else 0
         # Two writers of one request may overwrite each other's entries here. Readers then wait for that commit.
         earlier, indexes = read_indexes(self._client, self._keys, entries), {}
         for request_id, new in entries.items():
             key = self._keys.index(request_id)
             indexes[key] = encode_index(key, [*earlier.get(request_id, ()), *new][-_MAX_INDEX_ENTRIES:])
-        return stored if self._client.replace(indexes) else 0
+        return sum(self._client.put(records)) if self._client.replace(indexes) and records else 0
 
     def _count(self, puts: int, misses: int) -> None:
         if misses and not self.misses:

@@ -65,6 +65,7 @@ class Writer:
         self._told_lock = threading.Lock()
         self._queue = BatchQueue(run.name, committer, spool.Spool(folder, *where), limits)
         self._hot = _hot_writer(run._store, run._manifest, limits)
+        committer.on_landed = self._hot.add_commit if self._hot else None
         exit_flush.watch(self._queue, handle_sigterm)
 
     @property

@@ -18,7 +18,7 @@ from routelake.capture import WriterProcess
 from routelake.lake.read import hot_snapshot
 from routelake.lake.write import hot_writer
 from tests.lake.common import ODD_TEXTS, SHAPE, calls_to, failing, rows, tokens
-from tests.lake.hot_tier.common import answer, append, client_of, keys_of, records_of
+from tests.lake.hot_tier.common import answer, append, client_of, keys_of, records_of, until
 
 
 def assert_rows(routing, experts):
@@ -82,6 +82,47 @@ def test_a_waiting_reader_wakes_when_the_request_is_put(run, writer):
     appending.start()
     assert_rows(run.get("a", timeout=60), rows(5))
     appending.join()
+
+
+def test_a_record_that_comes_after_its_index_is_waited_for(run, writer, monkeypatch):
+    client, may_put = writer._hot._client, threading.Event()
+    put = client.put
+    monkeypatch.setattr(client, "put", lambda objects: may_put.wait() and put(objects))
+    writer.append("a", tokens(6), rows(5))
+    until(lambda: records_of(run, "a"))
+    assert answer(run, "a") is NotFoundError
+    threading.Timer(0.1, may_put.set).start()
+    assert_rows(run.get("a", timeout=60), rows(5))
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_new_commit_comes_from_the_tier_unless_its_copy_is_damaged(lake, run, cold, writer, damaged):
+    experts = append(writer, "a")
+    writer.flush()
+    [landed] = cold._snapshot().state.commits
+    copy = keys_of(run).commit(landed.writer, landed.sequence)
+    until(lambda: all(client_of(run).has([copy])))
+    if damaged:
+        [data] = client_of(run).get([copy])
+        assert client_of(run).replace({copy: data[:100] + bytes([data[100] ^ 1]) + data[101:]})
+    with calls_to(lake) as calls:
+        assert_rows(run.get("a"), experts)
+    assert [key.split("/")[0] for method, key, _ in calls if method == "get"] == ["commits"] * damaged
+
+    writer.annotate("a", reward=1.0)
+    writer.flush()
+    lake._store.delete([run._manifest.keys.commit(landed.writer, landed.sequence)])
+    assert not run.verify().ok
+
+
+def test_a_new_commit_of_a_committed_grandparent_counts(run, cold, writer):
+    with cold.writer() as other:
+        other.append("parent", tokens(8), rows(7)[4:], start=4, parent="grandparent")
+    append(writer, "child", 10, start=6, parent="parent")
+    assert not run.get("child").complete
+    with cold.writer() as other:
+        other.append("grandparent", tokens(6), rows(5))
+    assert run.get("child").valid[:-1].all()
 
 
 def test_a_read_that_is_too_large_to_fetch_ahead_gives_the_same(run, writer, monkeypatch):
