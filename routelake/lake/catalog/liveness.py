@@ -12,6 +12,9 @@ from routelake.lake.format.commit import Kind, among, of_kind
 from routelake.lake.format.timeline import Timeline
 
 _REWOUND = [Kind.SEGMENT.value, Kind.ANNOTATION.value, Kind.METRIC.value]
+_WORTH_A_CHUNK = (
+    256  # entries. Shorter tables are quicker to work on once joined, and longer ones are not worth a copy.
+)
 
 
 class Entries(NamedTuple):
@@ -24,7 +27,9 @@ class Entries(NamedTuple):
 
 def sort_out(tables: list[pa.Table], timeline: Timeline) -> Entries:
     """A request's entries all carry its id, its deletes too. So all entries of some requests are enough."""
-    entries = pa.concat_tables(tables).combine_chunks() if tables else commit.EMPTY
+    entries = pa.concat_tables(tables) if tables else commit.EMPTY
+    if len(entries) < _WORTH_A_CHUNK * len(tables):
+        entries = entries.combine_chunks()
     deleted = superseded = commit.EMPTY
     if len(deletes := of_kind(entries, Kind.DELETE)):
         hit = pc.is_in(_ids(entries, commit.ID_COLUMNS), _ids(deletes, commit.TARGET_COLUMNS))

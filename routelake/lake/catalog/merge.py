@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from routelake.lake.format import parquet
-from routelake.lake.format.commit import ID_COLUMNS
+from routelake.lake.format.commit import ID_COLUMNS, Kind, among, of_kind
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -58,16 +58,18 @@ def whole_stops(segments: pa.Table) -> pa.ChunkedArray:
     return pc.coalesce(segments["whole_stop"], segments["stop"])
 
 
-def in_precedence(segments: pa.Table) -> pa.Table:
-    if len(segments) <= 1:
-        return segments
-    ranks = segments.select(_PRECEDENCE).set_column(1, "stop", whole_stops(segments))
-    return segments.take(pc.sort_indices(ranks, [(name, "ascending") for name in _PRECEDENCE]))
+def in_precedence(entries: pa.Table) -> pa.Table:
+    """The segments among these entries. Entries are wide, so they are chosen and ordered in one copy."""
+    if len(entries) <= 1:
+        return of_kind(entries, Kind.SEGMENT)
+    rows = np.flatnonzero(among(entries, "kind", [Kind.SEGMENT.value]))
+    ranks = entries.select(_PRECEDENCE).set_column(1, "stop", whole_stops(entries)).take(rows)
+    return entries.take(rows[pc.sort_indices(ranks, [(name, "ascending") for name in _PRECEDENCE]).to_numpy()])
 
 
-def merge(segments: pa.Table) -> Merged:
+def merge(entries: pa.Table) -> Merged:
     """Merge the segments of any number of requests at once, from their commit entries alone."""
-    segments = in_precedence(segments)
+    segments = in_precedence(entries)
     request = np.asarray(segments["request_id"].combine_chunks().dictionary_encode().indices, np.int64)
     first_segment = np.flatnonzero(np.diff(request, prepend=-1, append=-2)) if len(request) else np.zeros(1, np.int64)
 

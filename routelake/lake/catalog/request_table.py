@@ -6,13 +6,14 @@ import pyarrow.compute as pc
 
 from routelake.lake.catalog.merge import Ints, Merged, are_joined, column
 from routelake.lake.format import keys
-from routelake.lake.format.commit import ID_COLUMNS, REVISION, with_column
+from routelake.lake.format.commit import ID_COLUMNS, REVISION, Kind, of_kind, with_column
 
 _FROM_LAST = ["request_id", "step", "policy_version", "stop", "finish_reason", "captured_at", "attempt"]
+_OF_ANNOTATION = ["kind", *ID_COLUMNS, REVISION, "request_id", "annotations"]
 
 
-def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
-    """A row for each request, in the order of their numbers."""
+def summarize(merged: Merged, entries: pa.Table) -> pa.Table:
+    """A row for each request, in the order of their numbers. Of `entries`, only the annotations count."""
     segments, spans = merged.segments, merged.spans
     num_requests = len(merged.contiguous)
     final = np.asarray(segments["final"].combine_chunks(), bool)
@@ -30,7 +31,7 @@ def summarize(merged: Merged, annotations: pa.Table) -> pa.Table:
         newest = np.maximum.accumulate(np.where(is_given, np.arange(len(segments)), -1))[ends]
         return segments[name].take(pa.array(history[newest], mask=newest < merged.first_segment[:-1]))
 
-    annotations = _in_order(annotations.select([*ID_COLUMNS, REVISION, "request_id", "annotations"]))
+    annotations = _in_order(of_kind(entries.select(_OF_ANNOTATION), Kind.ANNOTATION))
     annotated = pc.index_in(annotations["request_id"], last["request_id"].combine_chunks())
     known = annotated.is_valid()
 
@@ -79,7 +80,8 @@ def _merge_maps(maps: pa.ChunkedArray, owner: Ints, num_owners: int) -> pa.MapAr
     lists = maps.combine_chunks().cast(pa.list_(pa.struct([maps.type.key_field, maps.type.item_field])))
     names, values = lists.flatten().flatten()
     owners = owner[np.asarray(lists.value_parent_indices(), np.int64)]
-    pairs = owners * len(names) + np.asarray(pc.rank(names, tiebreaker="dense"), np.int64) - 1
+    encoded = names.dictionary_encode()
+    pairs = owners * len(names) + np.asarray(pc.rank(encoded.dictionary).take(encoded.indices), np.int64) - 1
     kept = len(pairs) - 1 - np.unique(pairs[::-1], return_index=True)[1]
     offsets = np.searchsorted(owners[kept], np.arange(num_owners + 1)).astype(np.int32)
     return pa.MapArray.from_arrays(offsets, names.take(kept), values.take(kept))

@@ -1,7 +1,7 @@
 """The Parquet settings that all our files share."""
 
 import mmap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -67,10 +67,18 @@ def open_file(data: Any, metadata: pq.FileMetaData | None = None) -> pq.ParquetF
     return pq.ParquetFile(pa.BufferReader(data), metadata=metadata, page_checksum_verification=True, pre_buffer=False)
 
 
+def open_columns(data: Any, names: Collection[str]) -> tuple[pq.ParquetReader, list[int]]:
+    """A reader, and its numbers for these columns. For a small file, `open_file` adds a third to the time."""
+    reader = pq.ParquetReader()
+    reader.open(pa.BufferReader(data), page_checksum_verification=True, pre_buffer=False)
+    return reader, [number for number, path in enumerate(reader.column_paths) if path[0] in names]
+
+
 def decode(data: bytes, schema: pa.Schema, location: str) -> pa.Table:
     """The columns of `schema` from a whole file. Others are ignored."""
     with damage_named(location):
-        return conform(open_file(checksum.checked(data, location)).read(schema.names, use_threads=False), schema)
+        reader, columns = open_columns(checksum.checked(data, location), set(schema.names))
+        return conform(reader.read_all(columns, use_threads=False), schema)
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:

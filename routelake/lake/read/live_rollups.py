@@ -106,7 +106,7 @@ class LiveRollups:
         self._spared, self._waiting = spared, waiting
         state = snapshot.state
         live = snapshot.merged_unsettled
-        deleted = merge(of_kind(state.unsettled.deleted, Kind.SEGMENT))
+        deleted = merge(state.unsettled.deleted)
         spans, resolved = live.spans, self._resolved(live)
         rephased = resolved & spans.wins & (spans.response != spans.sampled)
         stored = ~is_uncounted(live.segments)[spans.segment]
@@ -166,12 +166,12 @@ class LiveRollups:
 
     def _serves_as_it_is(self, data: bytes) -> bool:
         timeline = self._snapshot.state.timeline
-        file = parquet.open_file(data)
+        file, columns = parquet.open_columns(data, ["attempt", "step"])
         if file.metadata.num_columns != _NUM_COLUMNS:
             return False
         if timeline == Timeline():
             return True
-        cells = file.read(["attempt", "step"], use_threads=False)
+        cells = file.read_all(columns, use_threads=False)
         return bool(timeline.holds(column(cells, "attempt"), column(cells, "step")).all())
 
     def intact(self, key: str) -> bytes | None:

@@ -104,21 +104,20 @@ class Snapshot:
         return self._merge(self.state.unsettled.live) if self.state.checkpoint else self.merged
 
     def _merge(self, entries: pa.Table) -> Merged:
-        segments = of_kind(entries, Kind.SEGMENT)
-        if segments["parent"].null_count < len(segments):
-            segments = pa.concat_tables([segments, self.inheritance.references])
-        return merge(segments)
+        if entries["parent"].null_count < len(entries):
+            entries = pa.concat_tables([entries, self.inheritance.references])
+        return merge(entries)
 
     @cached_property
     def requests(self) -> pa.Table:
         """A row for each request of the run, by request id."""
-        return summarize(self.merged, of_kind(self.state.everything.live, Kind.ANNOTATION))
+        return summarize(self.merged, self.state.everything.live)
 
     def lookup(self, request_ids: Collection[str]) -> tuple[Merged, pa.Table]:
         """`merged` and `requests` for those of these requests that are there, at a cost that follows their number."""
         entries = self.state.entries_of(request_ids)
         merged = merge(with_inherited(self.state, of_kind(entries, Kind.SEGMENT)))
-        return merged, summarize(merged, of_kind(entries, Kind.ANNOTATION))
+        return merged, summarize(merged, entries)
 
     def maps(self, request_ids: Collection[str]) -> dict[str, RequestMap]:
         """Of those of these requests that are there."""
@@ -147,12 +146,12 @@ class Snapshot:
         """Each segment by itself, in order of precedence."""
         chosen = self.manifest.shape.moe_layers
         entries = self.state.entries_of([validation.text("request_id", request_id)])
-        segments, bounds = by_append(in_precedence(of_kind(entries, Kind.SEGMENT)))
+        segments, bounds = by_append(in_precedence(entries))
         self.require([request_id], segments["request_id"].to_pylist())
         routings = []
         for first, stop in pairwise(bounds.tolist()):
             alone, start = merge(segments.slice(first, stop - first)), segments["start"][first].as_py()
-            summary = summarize(alone, of_kind(entries, Kind.ANNOTATION))
+            summary = summarize(alone, entries)
             [request] = maps_of(alone, summary)
             routings += assembly.read(self.fetcher, self.manifest.shape, [(request, slice(start, None))], chosen)
         return routings
