@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from routelake.lake.format.commit import Kind, of_kind
+from routelake.lake.format.commit import Kind, among, of_kind
 from routelake.lake.internal import LiveRollups, Snapshot, empty_snapshot
 from routelake.query.file_cache import FileCache
 from routelake.query.load_sums import RollupFile
@@ -79,11 +79,10 @@ def more_rollups(cache: FileCache, old: Rollups, earlier: Snapshot, new: Snapsho
     """Only if the new segments are of new requests, which have no parent and no child."""
     entries = new.state.everything
     segments = of_kind(pa.concat_tables([entries.live, entries.superseded]), Kind.SEGMENT)
-    before = pa.concat_tables(earlier.state.all_entries_of(segments["request_id"].unique().to_pylist()))
-    if len(before) > len(of_kind(before, Kind.ANNOTATION)) or segments["parent"].null_count < len(segments):
-        return None
-    named = {name for item in new.state.commits for name in item.entries["request_id"].to_pylist()}
-    if not named.issuperset(later.changed_since(earlier) or ()):
+    request_ids = segments["request_id"].unique()
+    before = of_kind(pa.concat_tables(earlier.state.all_entries_of(later.changed_since(earlier) or ())), Kind.SEGMENT)
+    is_kin = among(before, "request_id", request_ids) | among(before, "parent", request_ids)
+    if is_kin.any() or segments["parent"].null_count < len(segments):
         return None
     added = rollups_of(cache, new)
     if not old.files.keys().isdisjoint(added.files):

@@ -53,6 +53,11 @@ class CellFilter:
         values = {name: getattr(self, name) for name in ("phase", "cached", "source", "policy_version")}
         return {name: value for name, value in values.items() if value is not None}
 
+    @property
+    def columns(self) -> set[str]:
+        """Those of a rollup that a sum under this filter reads."""
+        return {"step", "attempt", "captured_at", "tokens", *self.equal, *["labels"] * bool(self.labels)}
+
 
 class RollupFile(NamedTuple):
     identity: Hashable  # equal where the counts are
@@ -62,13 +67,15 @@ class RollupFile(NamedTuple):
 class _Share(NamedTuple):
     """What one file has of one period."""
 
-    identity: Hashable
+    identity: Hashable  # the file's, and the period
     attempt: int
     counts: Counts  # [L, E]
 
 
-class _FileSums(NamedTuple):
-    shares: dict[Period, _Share]
+class _Sums(NamedTuple):
+    """The files that have been summed under one filter."""
+
+    shares: dict[Hashable, dict[Period, _Share]]  # by the file's identity
     nbytes: int
 
 
@@ -77,7 +84,7 @@ class Remembered:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.files = LRUCache[Hashable, _FileSums](_CACHED_BYTES, lambda sums: min(sums.nbytes + 1000, _CACHED_BYTES))
+        self.sums = LRUCache[CellFilter, _Sums](_CACHED_BYTES, lambda sums: min(sums.nbytes, _CACHED_BYTES))
         self.measures = LRUCache[Hashable, dict[Period, tuple[list[Hashable], NDArray[np.float64]]]](_CACHED_FILTERS)
         self.labels: dict[Hashable, set[tuple[str, str]]] = {}
 
@@ -168,37 +175,45 @@ class LoadSums:
 
     @_answered_once
     def _shares(self, wanted: CellFilter, steps: Collection[int]) -> dict[Period, list[_Share]]:
-        files, remembered = self._files(steps), self._remembered
-        with remembered.lock:  # throughout, since a page's charts ask for the same files at once
-            sums = {file.identity: remembered.files.get((file.identity, wanted)) for file in files}
-            new = [file for file in files if sums[file.identity] is None]
-            for file, each in zip(new, parallel_map(partial(self._sum_file, wanted), new, self._threads), strict=True):
-                sums[file.identity] = remembered.files[file.identity, wanted] = each
+        files = self._files(steps)
+        with self._remembered.lock:  # throughout, since a page's charts ask for the same files at once
+            known = self._summed(wanted, files)
         shares, steps = defaultdict(list), set(steps)
-        for each in filter(None, sums.values()):
-            for period, share in each.shares.items():
+        for file in files:
+            for period, share in known[file.identity].items():
                 if period[0] in steps:
                     shares[period].append(share)
         return shares
 
-    def _sum_file(self, wanted: CellFilter, file: RollupFile) -> _FileSums:
+    def _summed(self, wanted: CellFilter, files: list[RollupFile]) -> dict[Hashable, dict[Period, _Share]]:
+        """It forgets the files that this snapshot does not have."""
+        known, _ = self._remembered.sums.get(wanted, ({}, 0))
+        if new := [file for file in files if file.identity not in known]:
+            found = parallel_map(partial(self._sum_file, wanted), new, self._threads)
+            known = {file.identity: known[file.identity] for file in self._files(self.steps) if file.identity in known}
+            known |= {file.identity: shares for file, shares in zip(new, found, strict=True)}
+            num_shares = len(known) + sum(map(len, known.values()))
+            share_bytes = 4 * self._shape.num_moe_layers * self._shape.num_experts + 500
+            self._remembered.sums[wanted] = _Sums(known, num_shares * share_bytes)
+        return known
+
+    def _sum_file(self, wanted: CellFilter, file: RollupFile) -> dict[Period, _Share]:
         data, shape = file.read(), (self._shape.num_moe_layers, self._shape.num_experts)
-        names = ["step", "attempt", "captured_at", *wanted.equal, *["labels"] * bool(wanted.labels), "tokens"]
         # A little at a time: to touch new memory for a whole file costs more than to decode it.
         rows_at_once = max(_DECODED_AT_ONCE // math.prod(shape), 1) * shape[0]
         shares: dict[Period, _Share] = {}
         with one_core():
-            for rows in parquet.open_file(data).iter_batches(rows_at_once, columns=names, use_threads=False):
+            reader, columns = parquet.open_columns(data, wanted.columns)
+            for rows in reader.iter_batches(rows_at_once, range(reader.num_row_groups), columns, use_threads=False):
                 counts = rows["tokens"].flatten().to_numpy().reshape(-1, *shape)
                 attempts = parquet.filled(rows["attempt"], 0)[:: shape[0]].tolist()
                 for period, cells in _passing(rows, shape[0], wanted).items():
-                    earlier = shares.get(period, _Share(file.identity, 0, np.zeros((), np.int64)))
-                    load = counts[cells].sum(axis=0) + earlier.counts
-                    attempt = max(earlier.attempt, *(attempts[cell] for cell in cells))
-                    shares[period] = _Share(
-                        file.identity, attempt, load.astype(np.int32) if load.max() < 2**31 else load
-                    )
-        return _FileSums(shares, sum(share.counts.nbytes for share in shares.values()))
+                    load, attempt = counts[cells].sum(axis=0), max(attempts[cell] for cell in cells)
+                    if earlier := shares.get(period):
+                        load, attempt = load + earlier.counts, max(attempt, earlier.attempt)
+                    load = load.astype(np.int32) if load.max() < 2**31 else load
+                    shares[period] = _Share((file.identity, period), attempt, load)
+        return shares
 
 
 def _passing(rows: pa.RecordBatch, num_layers: int, wanted: CellFilter) -> dict[Period, list[int]]:

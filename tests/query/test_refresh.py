@@ -80,3 +80,26 @@ def test_a_refresh_reads_only_the_new_rollup_and_merges_only_the_new_requests(tm
     assert len(answers(connect_tables([later]))[1]) == 6
     assert len([key for key in keys if key.startswith(("expert_load/", "tokens/"))]) == 1
     assert "merged" not in vars(later.snapshot) and "everything" not in vars(later.snapshot.state)
+
+
+@pytest.mark.parametrize("rewarded", [False, True])
+def test_a_child_gains_the_load_of_a_parent_that_comes_later(tmp_path, rewarded):
+    run = routelake.Lake(tmp_path).create_run("r", SHAPE)
+    with run.writer() as writer:
+        writer.append("child", tokens(10), rows(5), start=4, parent="parent", step=0)
+    routed = f"SELECT sum(tokens) // {SHAPE.top_k} FROM expert_totals('r') WHERE layer = {SHAPE.moe_layers[0]}"
+    assert answers(connect_tables([tables := RunTables(snapshot_of(run), 0, FileCache())]), [routed]) == [[(5,)]]
+    with run.writer() as writer:
+        writer.append("parent", tokens(10)[:7], rows(6), step=0)
+        if rewarded:
+            writer.annotate("child", reward=1)
+    assert answers(connect_tables([tables.followed_by(snapshot_of(run), 1)]), [routed]) == [[(5 + 4 + 6,)]]
+
+
+def test_the_balance_of_an_hour_follows_the_steps_that_are_asked_for(tmp_path):
+    run = routelake.Lake(tmp_path).create_run("r", SHAPE)
+    with run.writer() as writer:
+        for step in range(2):
+            writer.append(f"q{step}", tokens(10 + step), rows(9 + step), step=step)
+    picks = "SELECT picks FROM internal.balance_per('r', 'hour', first_step := {0}, last_step := {0}) WHERE layer = 0"
+    assert answers(routelake.connect(tmp_path), map(picks.format, range(2))) == [[(9 * 2,)], [(10 * 2,)]]
