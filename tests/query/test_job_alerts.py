@@ -149,6 +149,18 @@ def test_a_rising_mismatch_names_its_layer_and_since_when(run, found):
     ]
 
 
+@pytest.mark.parametrize("worst", [float("nan"), float("inf")])
+def test_a_mismatch_that_is_no_longer_finite_has_risen(run, found, worst):
+    histories = {
+        "routelake/k3_kl": [0.001] * 7 + [worst] * 3,
+        "routelake/router_mismatch": [worst, 0.1] * 2 + [0.1] * 6,
+    }
+    with run.writer() as writer:
+        for step in range(10):
+            writer.log(step, **{name: values[step] for name, values in histories.items()})
+    assert found("rising_mismatch", "metric, step, last_step, value") == [("routelake/k3_kl", 7, 9, float("inf"))]
+
+
 def test_a_writer_is_silent_if_it_is_open_not_replaced_and_past_its_usual_pauses(run, found, set_clock):
     minutes_ago = {"dead": [62, 61, 60], "patient": [160, 100, 40], "replaced": [60], "closed": [60], "busy": [1]}
     writers = {source: run.writer(source=source) for source in minutes_ago}

@@ -11,8 +11,8 @@ CREATE VIEW internal.stuck_rows WITH (DEFER_BINDING) AS
 SELECT
     run, 'stuck_rows' AS kind, min(step) AS step, sum(stuck)::DOUBLE AS value,
     format(
-        'the capture{} was stuck on one row in {:,} segments, whose stuck rows are stored as missing',
-        coalesce(' of ' || source, ''), value::BIGINT
+        'the capture{} was stuck on one row in {:,} segment{}, whose stuck rows are stored as missing',
+        coalesce(' of ' || source, ''), value::BIGINT, if(value = 1, '', 's')
     ) AS message,
     max(step) AS last_step, min(first) AS since, arg_max(stuck_request, last) AS request_id, source
 FROM internal.arrivals
@@ -66,15 +66,15 @@ FROM repeated LEFT JOIN (SELECT run, max(step) AS last_expired FROM internal.exp
 WHERE before > 0 AND (distance >= 10 OR 2 * again >= before AND (again > 1 OR distance > 1)) OR step <= last_expired
 GROUP BY run, highest;
 
--- The median of the last three steps against that of the first five.
+-- The median of the last three steps against that of the first five finite ones. NaN counts as infinite.
 CREATE VIEW internal.rising_mismatch WITH (DEFER_BINDING) AS
 WITH histories AS (
     SELECT
         run, name AS metric, max(step) AS last_step, list((step, value)) AS history,
-        list_median(arg_max(value, step, 3)) AS recent,
-        list_median(arg_min(value, step, 5)[:count(*) - 3]) AS at_first
-    FROM internal.metrics
-    WHERE (starts_with(name, 'routelake/router_mismatch') OR name = 'routelake/k3_kl') AND isfinite(value)
+        list_sort(arg_max(value, step, 3))[2] AS recent,
+        list_median((arg_min(value, step, 5) FILTER (isfinite(value)))[:count(*) - 3]) AS at_first
+    FROM (SELECT * REPLACE (least(value, 'inf') AS value) FROM internal.metrics WHERE value NOTNULL)
+    WHERE starts_with(name, 'routelake/router_mismatch') OR name = 'routelake/k3_kl'
     GROUP BY run, name
     HAVING count(*) > 3
 ),
