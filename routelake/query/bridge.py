@@ -27,8 +27,8 @@ class Source:
 Listing = Mapping[str, Callable[[], Source]]  # by Hive partition, as in "file_id=3"
 
 
-def in_memory(data: bytes) -> Source:
-    return Source(len(data), lambda start, stop: data[start:stop])
+def in_memory(data: bytes | memoryview) -> Source:
+    return Source(len(data), lambda start, stop: bytes(data[start:stop]))
 
 
 def footer_apart(body: Source, footer: bytes) -> Source:

@@ -145,12 +145,12 @@ def _hidden_row(table: str) -> tuple[bytes, bytes]:
     """A file's body and its footer."""
     data = encode(pa.table({field.name: pa.nulls(1, field.type) for field in _columns(table)}), readable=False)
     size = token_file.TokenFile.describe("", data).footer_size
-    return data[:-size], data[-size:]
+    return bytes(data[:-size]), bytes(data[-size:])
 
 
 @cache
 def _no_tokens(shape: ModelShape) -> Source:
-    return in_memory(bytes(token_file.encode([], shape)[0]))
+    return in_memory(token_file.encode([], shape)[0])
 
 
 @cache

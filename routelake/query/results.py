@@ -20,6 +20,7 @@ from routelake.query.unreadable import OutdatedError
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
+_AS_THEY_ARE = {int, str, bool, type(None)}  # in JSON
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 # What DuckDB puts before a message of ours: the frames of an error in the bridge, or the kind of a macro's error.
 _PREAMBLE = re.compile(r"Traceback \(most recent call last\):\n(?:  .*\n)*[\w.]+: |^Invalid Input Error: ")
@@ -88,6 +89,8 @@ def to_json(value: object) -> str:
 
 
 def _plain(value: object) -> object:
+    if type(value) in _AS_THEY_ARE or (type(value) is float and math.isfinite(value)):
+        return value
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -199,13 +199,13 @@ def _opened(file: RollupFile) -> Source:
     return in_memory(file.read())
 
 
-def encode(table: pa.Table, readable: bool = True) -> bytes:
+def encode(table: pa.Table, readable: bool = True) -> memoryview:
     """A catalog table as Parquet. If it is not `readable`, no statistics let DuckDB pass over it unread."""
     table = table.append_column("readable", pa.repeat(readable, len(table)))
     sink = pa.BufferOutputStream()
     options = {"compression": "none", "use_dictionary": False, "store_schema": False, "write_statistics": readable}
     pq.write_table(table, sink, _ROW_GROUP, **options)
-    return bytes(sink.getvalue())
+    return memoryview(sink.getvalue())
 
 
 def runs_table(runs: Sequence[RunTables]) -> pa.Table:
