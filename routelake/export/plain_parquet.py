@@ -19,7 +19,6 @@ from routelake.errors import InputError, NotFoundError, StorageError
 from routelake.export.requests import Advance, Selection
 from routelake.lake.format.parquet import TIME, filled
 from routelake.lake.format.segment import UNKNOWN
-from routelake.lake.internal import Snapshot
 from routelake.lake.routing import Routing
 from routelake.query import results
 from routelake.query.computed_load import LoadFilter
@@ -45,7 +44,7 @@ def write_tables(selection: Selection, wanted: LoadFilter, folder: Path, advance
 
     def row_groups() -> Iterator[pa.Table]:
         for request_ids in selection.batches():
-            tokens = _tokens(snapshot, request_ids, wanted, times)
+            tokens = _tokens(selection, request_ids, wanted, times)
             advance(len(request_ids))
             if tokens is not None and len(tokens):
                 exported.append(tokens["request_id"].unique())
@@ -77,15 +76,16 @@ def _requests(run: str, requests: pa.Table) -> pa.Table:
 
 
 def _tokens(
-    snapshot: Snapshot, request_ids: list[str], wanted: LoadFilter, times: tuple[pa.Scalar | None, pa.Scalar | None]
+    selection: Selection, request_ids: list[str], wanted: LoadFilter, times: tuple[pa.Scalar | None, pa.Scalar | None]
 ) -> pa.Table | None:
+    snapshot = selection.snapshot
     ranges = winning_ranges(*snapshot.lookup(request_ids))
     passes = _passes(ranges, wanted, *times)
     needed = pc.is_in(ranges["request_id"], ranges["request_id"].filter(passes).combine_chunks())
     ranges, passes = ranges.filter(needed), passes[needed.to_numpy()]
     if not len(ranges):
         return None
-    routings = snapshot.get_many(ranges["request_id"].unique().to_pylist())
+    routings = selection.get_many(ranges["request_id"].unique().to_pylist())
     range_of = np.repeat(np.arange(len(ranges)), pc.subtract(ranges["stop"], ranges["start"]).to_numpy())
 
     def joined(name: str) -> NDArray[Any]:

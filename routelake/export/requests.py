@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Literal
 from urllib.parse import quote
@@ -47,9 +48,22 @@ class Selection:
         for batch in np.split(ids, np.flatnonzero(np.diff(batch_of)) + 1):
             yield batch.tolist()
 
+    def get_many(self, request_ids: list[str]) -> list[Routing]:
+        """As long as they were when selected. An export that outlasts gc's grace period reads a newer snapshot."""
+        lengths = [self._lengths[request_id] for request_id in request_ids]
+        routings = self.snapshot.get_many(request_ids, positions=list(map(slice, lengths)))
+        for routing, length in zip(routings, lengths, strict=True):
+            if routing.num_tokens < length:
+                raise NotFoundError(f"request {routing.request_id!r} was deleted during the export")
+        return routings
+
+    @cached_property
+    def _lengths(self) -> dict[str, int]:
+        return dict(zip(*self.requests.select(["request_id", "tokens"]).to_pydict().values(), strict=True))
+
     def read(self, advance: Advance) -> Iterator[Routing]:
         for batch in self.batches():
-            yield from self.snapshot.get_many(batch)
+            yield from self.get_many(batch)
             advance(len(batch))
 
 

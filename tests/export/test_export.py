@@ -5,8 +5,11 @@ import subprocess
 import numpy as np
 import pytest
 
+import routelake
 from routelake import ModelShape
+from routelake.export.requests import select, write_npz
 from tests.ingest.samples import SMALL_OPTIONS, Sample, stored
+from tests.lake import common
 
 SAMPLES = {f"d:{number}:0:0": Sample.make(number, output=2 + number) for number in range(3)}
 FILES = {
@@ -144,3 +147,17 @@ def test_the_real_paddle_loads_what_is_exported(filled, cli, tmp_path):
     subprocess.run([os.environ["ROUTELAKE_PADDLE_PYTHON"], "-c", script, *expected], check=True, timeout=300)
     for file, table in expected.items():
         np.testing.assert_array_equal(np.load(f"{file}.npy"), table, strict=True)
+
+
+def test_an_export_that_outlasts_its_files_keeps_each_request_as_long_as_it_was_selected(tmp_path):
+    lake = routelake.Lake(tmp_path / "lake")
+    run = lake.create_run("run", common.SHAPE, buckets=1)
+    written = [common.put(run, name, seed=seed) for seed, name in enumerate("ab")]
+    selection = select(run)
+    common.put(run, "a", 9, start=5)
+    run.compact()
+    lake.gc(grace=0)
+    write_npz(selection, tmp_path / "out.npz", lambda _: None)
+    with np.load(tmp_path / "out.npz") as arrays:
+        assert arrays["offsets"].tolist() == [0, 6, 12]
+        np.testing.assert_array_equal(arrays["experts"].reshape(2, 6, 3, 2)[:, :5], written)
