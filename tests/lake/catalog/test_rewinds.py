@@ -12,11 +12,6 @@ from tests.lake.format.test_format import DOCS, examples
 
 
 @pytest.fixture
-def lake(tmp_path):
-    return Lake(tmp_path / "lake")
-
-
-@pytest.fixture
 def run(lake):
     """Steps 0 to 3, each with a request, its reward and a loss."""
     run = lake.create_run("run", SHAPE, buckets=1)
@@ -314,6 +309,14 @@ def test_the_commands_rewind_and_delete_an_attempt(lake, run, routelake_cli):
     assert "at attempt 1" in routelake_cli("rewind", lake.url, "--run", "run", "--step", 1).out
     assert "Deleted 3 requests" in routelake_cli("delete", lake.url, "--run", "run", "--attempt", 0).out
     assert lake.run("run", attempt=0).request_ids() == ["s0"]
+
+
+@pytest.mark.parametrize(("step", "what"), [(1, "steps 1 to 3, in 3"), (4, "none")])
+def test_a_dry_run_says_what_a_rewind_would_set_aside_and_changes_nothing(lake, run, routelake_cli, step, what):
+    before = files_in(lake.url)
+    ended = routelake_cli("rewind", lake.url, "--run", "run", "--step", step, "--dry-run")
+    assert ended.out == f"Would begin attempt 1 of run 'run' at step {step}, and set aside {what} of its 4 requests.\n"
+    assert files_in(lake.url) == before
 
 
 def test_the_example_of_the_page_on_restarts_runs(tmp_path, monkeypatch):
