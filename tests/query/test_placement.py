@@ -124,7 +124,6 @@ def test_a_run_without_steps_is_split_by_time_or_else_by_request(tmp_path, place
         (2, ["--ranks", 2, "--steps", "5-"], "has load in steps 0 to 1"),
         (2, ["--ranks", 2, "--test-steps", "0-"], "leave none to fit to"),
         (2, ["--ranks", 2, "--label", "a=b"], "no expert load that matches"),
-        (2, ["--ranks", 2, "--format", "vllm"], "vLLM cannot load"),
         (2, ["--ranks", 2, "-o", "map.txt"], "must end in .json or .pt"),
         (1, ["--ranks", 2], "nothing is left to judge"),
         (0, ["--ranks", 2], "no expert load"),

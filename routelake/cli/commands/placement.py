@@ -1,7 +1,6 @@
 """`routelake placement`."""
 
 import shlex
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,6 @@ from routelake.cli.options.filters import parse_labels, step_ranges
 from routelake.cli.options.lake import LakeUrl, RunName
 from routelake.cli.output.query_results import one_line_errors
 from routelake.cli.output.terminal import console, note, print_table, visible
-from routelake.errors import InputError
 from routelake.export.expert_load import check_suffix, export_placement
 from routelake.ingest.files.listing import check_local
 from routelake.lake.internal import snapshot_of
@@ -20,11 +18,6 @@ from routelake.lake.lake import Lake
 from routelake.query.computed_load import LoadFilter
 from routelake.query.connection import connect_snapshots
 from routelake.query.placement import Placement, plan_placement
-
-
-class Engine(StrEnum):
-    SGLANG = "sglang"
-    VLLM = "vllm"
 
 
 def placement(
@@ -36,9 +29,8 @@ def placement(
     ] = None,
     steps: Annotated[str | None, typer.Option(help="Fit to these steps, as in 0-99. Others judge the fit.")] = None,
     test_steps: Annotated[str | None, typer.Option(help="Judge on these steps, and do not fit to them.")] = None,
-    engine: Annotated[Engine, typer.Option("--format", help="Whose map to write.")] = Engine.SGLANG,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A .json or .pt file. Without it there is only the report.")
+        Path | None, typer.Option("--output", "-o", help="SGLang's map, as .json or .pt. vLLM cannot load one.")
     ] = None,
     phase: scans.Phase = None,
     label: scans.Labels = None,
@@ -47,11 +39,6 @@ def placement(
     until: Annotated[str | None, typer.Option(help="Up to this time.")] = None,
 ) -> None:
     """Choose which rank holds which experts, report the gain on load that it was not fitted to, and write the map."""
-    if engine is Engine.VLLM:
-        raise InputError(
-            "vLLM cannot load a placement: it starts from linear or round_robin, and moves experts only by its own "
-            "--enable-eplb. Leave out --format and -o for a report that compares those two with a fitted placement"
-        )
     if output:
         check_local("--output", output)
         check_suffix(output, for_sglang=True)
