@@ -2,10 +2,10 @@ import pytest
 
 import routelake
 from tests import mooncake_server
-from tests.lake.common import SHAPE
 
-# Outside a namespace, test_isolated.py runs these two inside one.
-collect_ignore = ["test_isolated.py"] if mooncake_server.IS_ISOLATED else ["test_answers.py", "test_failures.py"]
+# Outside a namespace, test_isolated.py runs these inside one.
+INSIDE = ["test_answers.py", "test_failures.py", "test_in_vllm.py"]
+collect_ignore = ["test_isolated.py"] if mooncake_server.IS_ISOLATED else INSIDE
 
 
 @pytest.fixture(scope="session")
@@ -17,11 +17,6 @@ def master():
 @pytest.fixture
 def lake(master, tmp_path):
     return routelake.Lake(tmp_path / "lake", hot_tier=master.url)
-
-
-@pytest.fixture
-def run(lake):
-    return lake.create_run("run", SHAPE)
 
 
 @pytest.fixture

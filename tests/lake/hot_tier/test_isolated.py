@@ -7,9 +7,12 @@ from pathlib import Path
 import pytest
 
 from tests import mooncake_server
+from tests.capture.engines.vllm import launch
+
+LIVE = [pytest.mark.live, pytest.mark.skipif(not launch.PYTHON, reason="set ROUTELAKE_VLLM_PYTHON to start a vLLM")]
 
 
-@pytest.mark.parametrize("file", ["test_answers.py", "test_failures.py"])
+@pytest.mark.parametrize("file", ["test_answers.py", "test_failures.py", pytest.param("test_in_vllm.py", marks=LIVE)])
 def test_on_mooncake_in_a_network_namespace(file, tmp_path):
     if not os.environ.get("ROUTELAKE_REQUIRE_MOONCAKE"):
         if not mooncake_server.INSTALLED:
