@@ -5,6 +5,7 @@
 Each writer and each reader is an object of its own, with its own lake and caches, but 2 actors hold all writers and 2
 all readers. A request has 8 tokens in place of 8,192, and a writer commits as often as those would make it. A row
 "at full size" has the readers' calls for one rank's share of real size, since large files take more calls.
+Upkeep joins all the tiny files. Its row "at full size" scales its limit for a join down as the requests are.
 """
 
 import os
@@ -12,6 +13,7 @@ import pickle
 import tempfile
 import time
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from benchmarks.common import minio, save
 from benchmarks.s3_calls import by_kind, recorded
 from routelake.lake.internal import manifest_of, store_of
 from routelake.lake.read import locating
+from routelake.lake.upkeep import compact_tokens
 from routelake.lake.upkeep.passes import RunUpkeep, Settings
 from tests.cluster import ray_cluster
 
@@ -76,11 +79,19 @@ def row(who, calls, times=1.0):
     return {"who": who, **a_step, "dollars_a_day": dollars}
 
 
+def one_pass(who, url, upkeep):
+    begun = time.process_time()
+    with recorded(url) as calls:
+        upkeep.tend()
+    return row(who, by_kind(calls)) | {"cpu_s": time.process_time() - begun}
+
+
 def one_step(ray, url):
     run = routelake.Lake(url).create_run("run", SHAPE)
     writers = [ray.remote(num_cpus=0)(Writers).remote(url, range(n, WRITERS, ACTORS)) for n in range(ACTORS)]
     readers = [ray.remote(num_cpus=0)(Readers).remote() for _ in range(ACTORS)]
-    upkeep = RunUpkeep(store_of(run), manifest_of(run), Settings.checked(50, None, None, UPKEEP_SECONDS, 3600))
+    settings = Settings.checked(50, None, None, UPKEEP_SECONDS, 3600)
+    upkeep, other_upkeep = (RunUpkeep(store_of(run), manifest_of(run), settings) for _ in range(2))
     ray.get([actor.write.remote(0, 1) for actor in writers])  # a writer's first commit also claims its id
     upkeep.tend()
     run.locate(["0-0"])
@@ -98,17 +109,19 @@ def one_step(ray, url):
     fetched = sum(ray.get([actor.fetch.remote(url, shares[n::ACTORS]) for n, actor in enumerate(readers)]), Counter())
     with recorded(url) as without_plans:
         alone.get_many([plan.request_id for plan in shares[0]])
-    begun = time.process_time()
-    with recorded(url) as tended:
-        upkeep.tend()
-    upkeep_seconds = time.process_time() - begun
+    with mock.patch.object(compact_tokens, "FILE_BYTES", compact_tokens.FILE_BYTES * 8 // FULL_TOKENS):
+        scaled = one_pass("upkeep at full size", url, other_upkeep)
+    store_of(run).delete([manifest_of(run).keys.checkpoint(2)])  # so that the next pass finds the same work
+    tended = one_pass("upkeep", url, upkeep)
+    assert tended["get"] > scaled["get"]
     for actor in writers:  # closing 256 writers would only add calls
         ray.kill(actor)
     return [
         row(f"{WRITERS} writers", written),
         row("the driver", located) | {"cpu_s": locate_seconds, "plan_bytes": len(pickle.dumps(plans)) / REQUESTS},
         row(f"{READERS} readers with plans", fetched),
-        row("upkeep", by_kind(tended)) | {"cpu_s": upkeep_seconds},
+        tended,
+        scaled,
         row(f"{READERS} readers without plans, from one", by_kind(without_plans), READERS),
     ]
 

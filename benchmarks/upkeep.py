@@ -14,7 +14,7 @@ import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import numpy as np
 import pyarrow as pa
@@ -106,7 +106,9 @@ def passes(keep_steps):
                     "keep_steps": keep_steps,
                     "written_over_appended": job.upkeep["bytes"] / job.appended["bytes"],
                     "pass_cpu_ms": 1000 * median(seconds),
+                    "pass_cpu_mean_ms": 1000 * mean(seconds),
                     "pass_calls": median(calls),
+                    "pass_calls_mean": mean(calls),
                     "open_calls": median(to_open),
                     "open_calls_max": max(to_open),
                 }

@@ -48,8 +48,12 @@ class _Index:
                 for number, row in self._rows.get(request_id, ()):
                     if number < len(commits):
                         found[number].append(row)
-        tables = ((commits[number].entries, rows) for number, rows in found.items())
-        return [entries.slice(rows[0], 1) if len(rows) == 1 else entries.take(rows) for entries, rows in tables]
+        return [_rows_of(commits[number].entries, sorted(rows)) for number, rows in found.items()]
+
+
+def _rows_of(entries: pa.Table, rows: list[int]) -> pa.Table:
+    """A step's requests are mostly whole commits, and a slice copies nothing."""
+    return entries.slice(rows[0], len(rows)) if rows[-1] - rows[0] < len(rows) else entries.take(rows)
 
 
 class CatalogState:

@@ -105,7 +105,7 @@ def _write(store: Store, shape: ModelShape, job: tuple[str, pa.Table]) -> tuple[
         pieces.append(
             Piece(layout.request_ids[begin], file, int(old_rows[begin]), len(part.valid), columns, part.words.T)
         )
-    Fetcher(store).fill(pieces, packing.word_columns(shape, shape.moe_layers))
+    Fetcher(store).fill(pieces, packing.word_columns(shape, shape.moe_layers), all_layers=True)
 
     data = token_file.encode_layout(layout, lambda begin, end: tokens[firsts[begin] : firsts[end]], shape)
     store.put(key, data)

@@ -248,9 +248,9 @@ class Round:
     def _plan_joins(self) -> list[list[FileInfo]]:
         state, files = self._state, self._work.ledger().files
         finished = state.finished and not self._partial
-        shape, damaged = self._snapshot.manifest.shape, self._goal.damaged_files
+        manifest, damaged = self._snapshot.manifest, self._goal.damaged_files
         room = None if self._partial else self._room()
-        joins = plan_joins(files, shape, state.cursors, self._thorough, finished, room, damaged)
+        joins = plan_joins(files, manifest, state.cursors, self._thorough, finished, room, damaged)
         if self._work.parts:
             segments = np.cumsum([sum(file.segments for file in join) for join in joins])
             count = int(np.searchsorted(segments, self._at_most + len(self._work.committed))) + 1

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from routelake.lake.format import keys, packing
 from routelake.lake.format.checkpoint import Cursor
 from routelake.lake.format.ledger import Mark, numbers
-from routelake.lake.shape import ModelShape
+from routelake.lake.format.manifest import Manifest
 from routelake.lake.upkeep import compact_tokens
 
 WRITERS_FILES = 4  # of a partition, that are worth a join
+_WRITERS_SHARE = 0.25  # of `small`. A full batch's files are larger, and no one process could move them all again.
 GROWTH = 32  # a joined file is joined again only for one that is so many times as large, or full
 _LEAST_LIVE = 0.25  # a file with less in use is written again, which adds a third at most to the bytes written
 _FILES_IN_LIMIT = 16  # of each partition, under a limit of size: a file's space comes back only with its last request
@@ -48,7 +49,7 @@ def like_sized(sizes: Sequence[float], growth: float, full: float) -> int:
 
 def plan_joins(
     files: pa.Table,
-    shape: ModelShape,
+    manifest: Manifest,
     cursors: Mapping[str, Cursor],
     thorough: bool,
     finished: bool,
@@ -57,6 +58,7 @@ def plan_joins(
 ) -> list[list[FileInfo]]:
     """The sets of files that become one each. `files` is a ledger's, and `room` the bytes that they may take."""
     sizes, shares, marks = numbers(files, "file_size"), live_shares(files), numbers(files, "mark")
+    shape = manifest.shape
     row_bytes = 8 * shape.num_moe_layers * packing.words_per_layer(shape) + 17
     memory, segments = (
         np.minimum(numbers(files, "extent"), numbers(files, "rows")) * row_bytes,
@@ -89,19 +91,23 @@ def plan_joins(
         full = min(full, max(room, 0) * in_memory / (_FILES_IN_LIMIT * buckets))
         small *= full / compact_tokens.FILE_BYTES
 
+    writers = {file for file in free if keys.parse_writers_file(file.key)}
+    fresh = {file for file in writers if file.memory < small * (1 if thorough else _WRITERS_SHARE)}
+    due = {name for name, members in partitions.items() if len(fresh.intersection(members)) >= WRITERS_FILES}
+    if thorough or finished or (due and manifest.partitioning == "bucket"):  # one search of the catalog serves all
+        due = set(partitions)
+
     joins = []
-    for members in partitions.values():
-        pool = [file for file in members if file.memory < small]
-        chosen = stale.union(pool if thorough or finished else _ready(pool, full))
+    for name, members in partitions.items():
+        joined = sorted((file for file in members if file not in writers and file.memory < small), key=_memory)
+        count = len(joined) if thorough or finished else like_sized(list(map(_memory, joined)), GROWTH, full)
+        chosen = stale.intersection(members).union(joined[:count], fresh.intersection(members if name in due else ()))
         joins += _bins([file for file in members if file in chosen], full)
     return [join for join in joins if len(join) > 1 or join[0] in stale]
 
 
-def _ready(small: list[FileInfo], full: float) -> list[FileInfo]:
-    fresh = [file for file in small if keys.parse_writers_file(file.key)]
-    joined = sorted(set(small).difference(fresh), key=lambda file: file.memory)
-    count = like_sized([file.memory for file in joined], GROWTH, full)
-    return (fresh if len(fresh) >= WRITERS_FILES else []) + joined[:count]
+def _memory(file: FileInfo) -> float:
+    return file.memory
 
 
 def _bins(files: list[FileInfo], full: float) -> list[list[FileInfo]]:

@@ -93,6 +93,24 @@ def test_a_pass_reads_nothing_old_and_lists_no_data(small_parts):
     assert {key for method, key, _ in calls if method.startswith("list")} == {"commits/run=run/"}
 
 
+def test_all_buckets_are_joined_in_one_pass_with_one_read_of_each_file(lake):
+    run = lake.create_run("run", routelake.ModelShape(48, 8, 2), buckets=2)
+    for name in "0123456":  # four go to one bucket, and three to the other
+        put(run, name)
+    with calls_to(lake) as calls:
+        report = tend(run).compacted
+    assert (report.files_before, report.files_after) == (7, 2)
+    assert sum(method == "get" and key.startswith("tokens/") for method, key, _ in calls) == 7
+
+
+def test_upkeep_leaves_the_files_of_full_batches_and_compact_joins_them():
+    _, run = new_run()
+    write(run, range(5), num_tokens=(3 << 20) // 41)  # a row takes 41 bytes in memory
+    run.finish()
+    assert tend(run).compacted.files_after == 5
+    assert run.compact().files_after == 1
+
+
 def test_a_lookup_reads_one_file_of_each_part_side_by_side(small_parts):
     lake, run = new_run()
     for step, each in enumerate([80, 15, 2]):
