@@ -26,11 +26,6 @@ class Killed(BaseException):
 
 
 @pytest.fixture
-def lake(tmp_path):
-    return Lake(tmp_path / "lake")
-
-
-@pytest.fixture
 def run(lake):
     run = lake.create_run("run", SHAPE, buckets=1)
     put(run, "a", seed=1)

@@ -24,11 +24,6 @@ from tests.lake.common import SHAPE, calls_to, files_in, flip, put, rows, tokens
 
 
 @pytest.fixture
-def lake(tmp_path):
-    return Lake(tmp_path / "lake")
-
-
-@pytest.fixture
 def run(lake):
     return lake.create_run("run", SHAPE, buckets=1)
 

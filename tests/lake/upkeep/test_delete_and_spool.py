@@ -13,16 +13,6 @@ FAILURES = {"at once": lambda method, key: True, "at the commit": lambda method,
 DELETES = [{"steps": range(7, 10**30)}, {"prefix": "late-"}, {"request_ids": ["late-begun", "late-unseen"]}]
 
 
-@pytest.fixture
-def lake(tmp_path):
-    return routelake.Lake(tmp_path / "lake")
-
-
-@pytest.fixture
-def run(lake):
-    return lake.create_run("run", SHAPE)
-
-
 def job(writer):
     writer.append("late-begun", tokens(9), rows(4), start=4)
     writer.append("late-unseen", tokens(6), rows(5), step=8)

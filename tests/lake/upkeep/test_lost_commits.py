@@ -8,11 +8,6 @@ import routelake
 from tests.lake.common import SHAPE, files_in, left_in_a_spool, put, rows, tokens
 
 
-@pytest.fixture
-def lake(tmp_path):
-    return routelake.Lake(tmp_path / "lake")
-
-
 def folders(lake):
     return sorted({path.parent for path in files_in(lake.url, "commits")})
 

@@ -15,11 +15,6 @@ from tests.lake.common import SHAPE, age, calls_to, failing, files_in, put, rows
 
 
 @pytest.fixture
-def lake(tmp_path):
-    return routelake.Lake(tmp_path / "lake")
-
-
-@pytest.fixture
 def run(lake):
     """Five steps of three requests, a commit for each step."""
     run = lake.create_run("run", SHAPE, buckets=2)

@@ -18,11 +18,6 @@ SHAPES = {
 }
 
 
-@pytest.fixture
-def run(tmp_path):
-    return routelake.Lake(tmp_path).create_run("run", SHAPE)
-
-
 def changed(experts, index, value):
     experts[index] = value
     return experts

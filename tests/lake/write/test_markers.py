@@ -20,11 +20,6 @@ class Killed(BaseException):
 
 
 @pytest.fixture
-def lake(tmp_path):
-    return Lake(tmp_path / "lake")
-
-
-@pytest.fixture
 def run(lake):
     return lake.create_run("run", SHAPE, buckets=1)
 

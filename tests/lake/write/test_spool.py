@@ -10,17 +10,11 @@ from pathlib import Path
 
 import pytest
 
-import routelake
 from routelake import StorageError
 from routelake.lake.write import batch_queue
-from tests.lake.common import SHAPE, files_in, rows, tokens
+from tests.lake.common import files_in, rows, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
-
-
-@pytest.fixture
-def run(tmp_path):
-    return routelake.Lake(tmp_path / "lake").create_run("run", SHAPE)
 
 
 def die_with_a_spool(run, request_id, last_act=lambda: None):

@@ -31,8 +31,8 @@ class Gate:
 
 
 @pytest.fixture
-def run(tmp_path):
-    return routelake.Lake(tmp_path / "lake").create_run("run", SHAPE, buckets=2)
+def run(lake):
+    return lake.create_run("run", SHAPE, buckets=2)
 
 
 def test_many_requests_share_a_few_files(run, tmp_path):

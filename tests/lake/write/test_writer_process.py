@@ -37,11 +37,6 @@ sys.stdin.read()
 """
 
 
-@pytest.fixture
-def run(tmp_path):
-    return routelake.Lake(tmp_path / "lake").create_run("run", SHAPE)
-
-
 def eventually(condition):
     deadline = time.monotonic() + 60
     while not condition():
