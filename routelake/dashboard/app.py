@@ -5,7 +5,7 @@ import io
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from importlib.resources import files
@@ -78,8 +78,18 @@ class _Api:
 
     @asynccontextmanager
     async def lifespan(self, app: Starlette) -> AsyncIterator[None]:
+        canceller = Canceller()
+        opening = asyncio.ensure_future(run_in_threadpool(self._open_runs, canceller))
         yield
+        canceller.cancel()
         self._sandbox.close()
+        await opening
+
+    def _open_runs(self, canceller: Canceller) -> None:
+        """A large run's catalog takes many seconds to read, which need not wait for the first page."""
+        with suppress(RouteLakeError):  # that page will say what is wrong
+            for name in ("runs", "alerts"):
+                self._charts.answer(queries.build(name, {}), canceller)
 
     def lake(self, request: Request) -> Response:
         """What a page polls."""
@@ -171,6 +181,7 @@ def _describe(live: LiveRun) -> dict[str, object]:
         "attempt": live.tables.snapshot.attempt,
         "audit_of": manifest.metadata.get("audit_of"),
         "version": live.version,
+        "renewal": live.renewal,
     }
 
 

@@ -11,7 +11,7 @@ from cachetools import LRUCache, cached
 from duckdb import DuckDBPyConnection
 
 from routelake.dashboard.live import LiveLake, LiveRun
-from routelake.dashboard.queries import Query
+from routelake.dashboard.queries import MAX_CANDIDATES, Query
 from routelake.errors import InputError, NotFoundError
 from routelake.lake.internal import RUN_FAULTS
 from routelake.query import results
@@ -20,6 +20,7 @@ from routelake.query.unreadable import OutdatedError
 # An open page looks for commits more often than this, so a chart seldom waits for the store.
 _MAX_AGE = 10.0
 _CACHED_ROWS = 500_000
+_FEW, _LOOKUP_COST = 20, 10  # to look a request up costs about as much as to merge ten with the whole run
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Charts:
         self._live = live
         self._remembered = cached(
             LRUCache(_CACHED_ROWS, lambda answer: len(answer.rows) + 100),
-            key=lambda query, runs, canceller: (query, *(each.version for each in runs)),
+            key=lambda query, runs, canceller: (query, *(each.renewal for each in runs)),
             lock=threading.Lock(),
         )(self._ask)
 
@@ -82,9 +83,14 @@ class Charts:
             return self._remembered(query, [self._live.find(name, 0) for name in names], canceller)
 
     def _ask(self, query: Query, runs: Sequence[LiveRun], canceller: Canceller) -> Answer:
-        if query.request is not None:
+        among = None if query.request is None else frozenset([query.request])
+        if query.among:
+            among = frozenset(request_id for (request_id,) in self._execute(query.among, runs, canceller).rows)
+            if len(among) > min(MAX_CANDIDATES, _FEW + len(runs[0].tables.requests) // _LOOKUP_COST):
+                among = None
+        if among is not None:
             with suppress(*RUN_FAULTS):  # only the whole run can tell damage from compaction
-                return self._execute(query, [self._live.narrowed(run, query.request) for run in runs], canceller)
+                return self._execute(query, [self._live.narrowed(run, among) for run in runs], canceller)
         return self._execute(query, runs, canceller)
 
     def _execute(self, query: Query, runs: Sequence[LiveRun], canceller: Canceller) -> Answer:

@@ -30,10 +30,11 @@ _ATTEMPT = re.compile(r"(.+)@(0|[1-9][0-9]{0,9})", re.DOTALL)
 
 @dataclass(frozen=True)
 class LiveRun:
-    """A run at one moment. `version` changes with each commit, each minute, and each start of the server."""
+    """A run at one moment. `version` changes with each commit and each server, and `renewal` each minute too."""
 
     run: Run
     tables: RunTables
+    renewal: str
     version: str
     made_at: float
 
@@ -53,8 +54,8 @@ class LiveLake:
         self._connect = cached(self._connections, lambda tables: tables, self._cache_lock)(connect_tables)
         self._attempts = LRUCache[tuple[str, str], LiveRun](_CACHED_ATTEMPTS)
         self.narrowed = cached(
-            LRUCache[tuple[str, str], LiveRun](_CACHED_CONNECTIONS),
-            lambda run, request_id: (run.version, request_id),
+            LRUCache[tuple[str, str, frozenset[str]], LiveRun](_CACHED_CONNECTIONS),
+            lambda run, request_ids: (run.version, run.tables.name, request_ids),
             threading.Lock(),
         )(self._narrow)
 
@@ -63,7 +64,8 @@ class LiveLake:
         if time.monotonic() - self._looked >= max_age:
             with self._lock:
                 if time.monotonic() - self._looked >= max_age:
-                    self._runs = read_runs(self._lake, self._follow)
+                    before, self._runs = self._runs, read_runs(self._lake, self._follow)
+                    self._forget(_tables_of(before) - _tables_of(self._runs))
                     self._looked = time.monotonic()
         return self._runs
 
@@ -97,19 +99,19 @@ class LiveLake:
         now = runs.found.get(named[1]) if named else None
         if not named or not now or int(named[2]) >= now.tables.snapshot.attempt:
             return None
-        key, version = (manifest_of(now.run).uid, name), f"{now.version}@{named[2]}"
+        key, renewal = (manifest_of(now.run).uid, name), f"{now.renewal}@{named[2]}"
         with self._cache_lock:
             known = self._attempts.get(key)
-            if known is None or known.version != version:
+            if known is None or known.renewal != renewal:
                 snapshot, number = now.tables.snapshot.as_of(int(named[2])), next(self._numbers)
                 tables = known.tables.followed_by(snapshot, number) if known else None
                 tables = tables or RunTables(snapshot, number, self._files, name)
-                known = self._attempts[key] = replace(now, tables=tables, version=version)
+                known = self._attempts[key] = replace(now, tables=tables, renewal=renewal)
             return known
 
-    def _narrow(self, run: LiveRun, request_id: str) -> LiveRun:
-        """The run with one request alone, so that its page costs the same in a run of any size."""
-        snapshot = run.tables.snapshot.subset([request_id])
+    def _narrow(self, run: LiveRun, request_ids: frozenset[str]) -> LiveRun:
+        """The run with these requests alone, so that a question about them costs the same in a run of any size."""
+        snapshot = run.tables.snapshot.subset(request_ids)
         return replace(run, tables=RunTables(snapshot, next(self._numbers), self._files, run.tables.name))
 
     def _follow(self, run: Run) -> LiveRun:
@@ -117,8 +119,20 @@ class LiveLake:
         known = known if known and manifest_of(known.run) == manifest_of(run) else None
         run = known.run if known else run
         snapshot, now = snapshot_of(run), time.monotonic()
-        if known and known.tables.snapshot.state is snapshot.state and now - known.made_at < _RENEW_SECONDS:
-            return known
+        same = known if known and known.tables.snapshot.state is snapshot.state else None
+        if same and now - same.made_at < _RENEW_SECONDS:
+            return same
         number = next(self._numbers)
         tables = known.tables.followed_by(snapshot, number) if known else RunTables(snapshot, number, self._files)
-        return LiveRun(run, tables, f"{self._nonce}-{number}", now)
+        renewal = f"{self._nonce}-{number}"
+        return LiveRun(run, tables, renewal, same.version if same else renewal, now)
+
+    def _forget(self, outdated: set[RunTables]) -> None:
+        """A connection holds its tables, which in a large run take hundreds of megabytes."""
+        with self._cache_lock:
+            for tables in [each for each in self._connections if outdated.intersection(each)]:
+                del self._connections[tables]
+
+
+def _tables_of(runs: ByRun[LiveRun]) -> set[RunTables]:
+    return {each.tables for each in runs.found.values()}

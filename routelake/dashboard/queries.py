@@ -1,14 +1,16 @@
 """The charts' queries: the files of sql/, fitted to a page's filters.
 
-In a file, {filters} stands for the macros' named filters, {period} for the step or a stretch of time, and {order} for
-what the requests are sorted by. A line that begins with AND or JOIN is left out when a $parameter of it is not given.
+In a file, {filters} stands for the macros' named filters, {period} for the step or a stretch of time, {candidates} for
+candidates.sql, and {order} for what the requests are sorted by. A line that begins with AND or JOIN is left out when a
+$parameter of it is not given.
 """
 
 import math
 import re
+import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
@@ -33,12 +35,15 @@ _DEFAULTS = {"by": "step", "limit": "200", "offset": "0", "stride": "1"}
 _MAX_PAGE = 1000
 _PARAMETER = re.compile(r"\$(\w+)")
 _OPTIONAL_ARGUMENTS = ("step_a", "step_b", "only_layer")  # of a macro, which then takes all
+_OF_SEGMENTS = {"expert", "gap_step", "source"}  # the filters of requests that take more than a row for each
+MAX_CANDIDATES = 50_000
 
 
 @dataclass(frozen=True)
 class Query:
     sql: str
     values: tuple[tuple[str, Value], ...]
+    among: "Query | None" = None  # a quick one for the ids of all requests that it reads, or of over MAX_CANDIDATES
 
     @property
     def runs(self) -> list[str]:
@@ -60,8 +65,19 @@ def build(name: str, arguments: Mapping[str, str]) -> Query:
     if name not in _templates():
         raise NotFoundError(f"there is no chart {name!r}")
     values = parse(_DEFAULTS | dict(arguments))
+    query = _fit(name, _templates()[name], values)
+    if name == "requests" and _OF_SEGMENTS & dict(query.values).keys():
+        ids = f"SELECT request_id FROM (\n{{candidates}}\n) LIMIT {MAX_CANDIDATES + 1}"
+        return replace(query, among=_fit(name, ids, values))
+    return query
+
+
+def _fit(name: str, sql: str, values: Mapping[str, Any]) -> Query:
     filters = "".join(f", {text}" for key, text in _FILTERS.items() if key in values)
-    sql = _templates()[name].replace("{filters}", filters).replace("{period}", _PERIODS[values["by"]])
+    is_costly = "expert" in values or "all_conflicts" in values or values.get("status") == "conflict"
+    sql = sql.replace("{candidates}", textwrap.indent(_templates()["candidates"], 8 * " ").strip())
+    sql = sql.replace("{filters}", filters).replace("{period}", _PERIODS[values["by"]])
+    sql = sql.replace("{materialized}", "MATERIALIZED" if is_costly else "NOT MATERIALIZED")  # it is read twice
     sql = sql if "token_id" in values else sql.replace("$token_id", "NULL")  # any token
     sql = "\n".join(
         line
@@ -149,4 +165,5 @@ _PARSERS: dict[str, Callable[[str, str], Value]] = {
     "by": _one_of(*_PERIODS),
     "sort": _one_of(*_SORTED_BY, prefix="-"),
     "status": _one_of("complete", "open", "conflict"),
+    "all_conflicts": lambda name, text: True,
 }

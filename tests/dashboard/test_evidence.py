@@ -39,7 +39,7 @@ def test_a_request_has_its_gaps_with_reasons_its_versions_and_its_branches(troub
 
 def test_an_abandoned_attempt_is_a_run_of_its_own_in_charts_and_in_the_sql_box(troubled_url):
     def loss(run):
-        return rows(troubled_url, "metric", run=run, metric="loss", first_step=5)
+        return [row[:2] for row in rows(troubled_url, "metric", run=run, metric="loss", first_step=5)]
 
     assert loss("job") == [[5, 0], *([step, 1] for step in range(6, 10))]
     assert loss("job@0") == [[step, 0] for step in range(5, 12)]

@@ -120,7 +120,7 @@ def test_two_runs_meet_in_the_steps_that_both_reach(tab, url):
     titles = tab.page.locator("[data-chart=heatmap] h2")
     expect(titles).to_have_text(["A: r, step 0", "B: r, step 10"])
     tab.page.get_by_label("Run B").select_option("talk")
-    expect(titles).to_have_text(["A: r, steps 9 to 9", "B: talk, steps 9 to 9"])
+    expect(titles).to_have_text(["A: r, step 9", "B: talk, step 9"])
     assert len(tab.plotted("drift", "y")) == len(tab.plotted("difference", "z")) == 2
 
 

@@ -102,8 +102,9 @@ def test_a_long_request_lists_its_parts_and_each_leads_to_its_tokens(tab, troubl
     tab.card("request_turns").get_by_role("link", name="21000 to 32767").click()
     expect(tab.card("request_tokens").locator(".chosen")).to_have_text("#21000")
     assert tab.page.locator(".token").count() < 2500
-    width = tab.page.evaluate("document.querySelector('.strip').clientWidth")  # in one call: each redraw replaces it
-    tab.page.locator(".strip").click(position={"x": width - 3, "y": 8})
+    expect(tab.card("request_tokens").locator(".chosen")).to_be_in_viewport()
+    strip = tab.page.locator(".strip")
+    strip.click(position={"x": strip.bounding_box()["width"] - 5, "y": 8})
     expect(tab.card("request_tokens")).to_contain_text("to 32767")
 
 

@@ -1,9 +1,18 @@
 """The requests' table over HTTP, against plain Python."""
 
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import routelake
+from routelake.dashboard import queries
+from routelake.dashboard.charts import Charts
+from routelake.dashboard.live import LiveLake
+from routelake.query import request_rows
+from tests.dashboard import troubled
 from tests.dashboard.serving import serve
 from tests.dashboard.test_server import chart, records
 
@@ -29,7 +38,7 @@ for each in REQUESTS:
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     lake = routelake.Lake(tmp_path_factory.mktemp("requests"))
-    with lake.create_run("r", routelake.ModelShape(1, 6, 1), buckets=1).writer() as writer:
+    with lake.create_run("r", routelake.ModelShape(1, 6, 1), buckets=1).writer(source="engine") as writer:
         for each in REQUESTS:
             tags = {"step": each["step"], "group": each["group_id"], "episode": each["episode"]}
             tags |= {"labels": {"domain": each["domain"]}, "final": each["status"] != "open"}
@@ -56,6 +65,10 @@ def url(tmp_path_factory):
         ({"status": "open"}, lambda r: r["status"] == "open"),
         ({"status": "complete"}, lambda r: r["status"] == "complete"),
         ({"status": "conflict"}, lambda r: r["status"] == "conflict"),
+        ({"all_conflicts": 1}, lambda r: r["status"] == "conflict"),
+        ({"gap_step": 0}, lambda r: r["missing_tokens"] > 0 and r["step"] == 0),
+        ({"source": "engine", "min_missing": 2}, lambda r: r["missing_tokens"] > 1),
+        ({"layer": 0, "expert": 2, "first_step": 4}, lambda r: 2 in r["experts"] and r["step"] == 4),
         ({"layer": 0, "expert": 2, "last_step": 3}, lambda r: 2 in r["experts"] and r["step"] <= 3),
         ({"layer": 0, "expert": 2, "token_id": 1, "first_step": 1}, lambda r: r["experts"][1] == 2 and r["step"] > 0),
     ],
@@ -65,6 +78,30 @@ def test_a_filter_keeps_what_it_says_and_counts_it(url, filters, keeps):
     found = records(url, "requests", run="r", sort="request_id", limit=7, **filters)
     assert [(row["request_id"], row["status"]) for row in found] == expected[:7] != []
     assert found[0]["matches"] == len(expected)
+
+
+def test_a_filter_that_leaves_few_requests_does_not_work_out_the_whole_runs_segments(url, monkeypatch):
+    sizes, spans = [], request_rows.spans
+    monkeypatch.setattr(request_rows, "spans", lambda merged, rows: sizes.append(len(rows)) or spans(merged, rows))
+    assert records(url, "requests", run="r", layer=0, expert=3, group_id="g1")
+    assert not records(url, "requests", run="r", layer=0, expert=3, group_id="none")
+    assert max(sizes) == sum(each["group_id"] == "g1" for each in REQUESTS)
+
+
+def test_a_few_requests_alone_give_the_answer_of_the_whole_run(tmp_path):
+    lake = routelake.Lake(shutil.copytree(Path(__file__).parents[1] / "lake" / "data" / "version-2", tmp_path / "lake"))
+    troubled.agent(lake)
+    charts, asked = Charts(LiveLake(lake)), 0
+    for run in [*lake.runs(), "job@0"]:
+        name, layer = (run, 2) if isinstance(run, str) else (run.name, run.shape.moe_layers[-1])
+        whole = charts.answer(queries.build("requests", {"run": name, "sort": "-request_id", "limit": "4"}))
+        for row in (dict(zip(whole.columns, row, strict=True)) for row in whole.rows):
+            for more in ({"layer": str(layer), "expert": "0"}, {"gap_step": str(row["step"] or 0)}):
+                query = queries.build("requests", {"run": name, "search": row["request_id"]} | more)
+                found = charts.answer(query)
+                assert found == charts.answer(replace(query, among=None))
+                asked += bool(found.rows)
+    assert asked > 8
 
 
 @pytest.mark.parametrize("sort", ["-reward", "tokens", "-expert_tokens"])

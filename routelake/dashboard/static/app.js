@@ -23,6 +23,7 @@ const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 let lake;
 let shown = {};
 let updates = 0;
+let hasPointed = false;
 
 function create(name, state, run) {
   const still = (node) => ({ nodes: [node], parts: [], update() {} });
@@ -54,7 +55,7 @@ async function render() {
   lake.offered = offeredRuns(state);
   const run = state.run === undefined ? lake.runs[0] : lake.offered.find((each) => each.name === state.run);
   // A link must name its run: the first run of the lake may be another tomorrow.
-  if (state.run === undefined && run && Object.hasOwn(OF_A_RUN, name)) return change({ run: run.name }, true);
+  if (state.run === undefined && run && Object.hasOwn(OF_A_RUN, name)) return change({ ...state, run: run.name }, true);
   const key = JSON.stringify([name, state.request, name === "sql" || [state.run, run?.uid, run ? null : lake.unreadable]]);
   if (key !== shown.key) {
     for (const part of shown.parts ?? []) part.stop();
@@ -66,12 +67,24 @@ async function render() {
     document.title = [state.request, ["overview", "sql"].includes(name) ? null : run?.name, "routelake"].filter(Boolean).join(" · ");
     scrollTo(0, 0);
   }
+  const search = location.search;
   updates++;
   try {
-    await shown.update({ ...state, run: run?.name }, { lake, theme, version: run?.version, attempt: run?.attempt });
+    await shown.update({ ...state, run: run?.name }, { lake, theme, version: run?.version, renewal: run?.renewal, attempt: run?.attempt });
   } finally {
     updates--;
   }
+  if (search === location.search) point(state.show);
+}
+
+// Mark the card that a link has led to, and bring it into view once.
+function point(chart) {
+  const cards = [...root.querySelectorAll(".card")];
+  const card = chart && cards.find((node) => node.dataset.chart === chart && !node.hidden);
+  for (const node of cards) node.classList.toggle("pointed", node === card);
+  if (!card || hasPointed) return;
+  hasPointed = true;
+  card.scrollIntoView({ block: "nearest" });
 }
 
 function report(problem) {
@@ -108,7 +121,10 @@ document.addEventListener("click", (event) => {
   event.preventDefault();
   visit(target.getAttribute("href"));
 });
-addEventListener("popstate", render);
+addEventListener("popstate", () => {
+  hasPointed = false;
+  render();
+});
 prefersDark.addEventListener("change", render);
 themes.value = localStorage.getItem("routelake-theme") ?? "";
 themes.addEventListener("change", () => {

@@ -42,6 +42,9 @@ export class Card {
   #drawn;
   #remarked;
   #scan;
+  #retry;
+  #asOf = el("span");
+  #refresh = el("button", {}, "Refresh");
 
   // With a `height` the body is a plot of at least that many pixels, else it is as high as its content.
   // With `command`, its rows come from a command of routelake and not from a query.
@@ -54,7 +57,7 @@ export class Card {
     this.query = el("div", { class: "query", hidden: "" });
     this.warnings = el("div", { role: "alert" });
     this.download = el("a", { download: "", title: "Download this chart's data", onclick: (event) => this.#save(event) }, "CSV");
-    this.age = el("p", { class: "trouble age", hidden: "" });
+    this.age = el("p", { class: "trouble age", hidden: "" }, this.#asOf, this.#refresh);
     const toggle = el("button", { "aria-expanded": "false", title: "Show where this chart's data comes from" }, command ? "Command" : "SQL");
     toggle.onclick = () => toggle.setAttribute("aria-expanded", !(this.query.hidden = !this.query.hidden));
     this.node = el(
@@ -85,7 +88,7 @@ export class Card {
       renew(this.warnings, leftOut(answer.unreadable));
       if (answer !== this.#drawn?.answer || `${theme} ${look}` !== this.#drawn.look) {
         const open = link({ page: "sql", query: answer.query.trim() }, "Open in the SQL box");
-        this.query.replaceChildren(el("pre", {}, answer.query.trim()), command ? "" : open);
+        renew(this.query, el("pre", {}, answer.query.trim()), command ? "" : open);
         this.#say(hasContent ? "ready" : "empty", empty);
         if (hasContent) await draw(answer.rows, values);
         this.#drawn = { answer, look: `${theme} ${look}` };
@@ -95,8 +98,8 @@ export class Card {
       if (turn !== this.#turn || error.name === "AbortError") return undefined;
       this.#drawn = undefined;
       this.query.replaceChildren("There is no query to show.");
-      const onclick = () => this.load(values, { version, theme }, draw, look);
-      this.#say("error", el("span", { role: "alert" }, error.message), el("button", { onclick }, "Try again"));
+      this.#retry = () => this.load(values, { version, theme }, draw, look);
+      this.#say("error", el("span", { role: "alert" }, error.message), el("button", { onclick: () => this.#retry() }, "Try again"));
     } finally {
       if (turn === this.#turn) this.node.removeAttribute("aria-busy");
     }
@@ -108,12 +111,12 @@ export class Card {
     const key = JSON.stringify(question);
     if (this.#scan?.key !== key) this.#scan = { key, values, version: context.version, time: new Date() };
     const { version, time } = this.#scan;
-    const again = () => {
+    this.#refresh.onclick = () => {
       this.#scan = undefined;
       this.scan(question, values, context, draw, look);
     };
     this.age.hidden = version === context.version;
-    this.age.replaceChildren(`As of ${time.toLocaleString()}. The run has changed since. `, el("button", { onclick: again }, "Refresh"));
+    renew(this.#asOf, `As of ${time.toLocaleString()}. The run has changed since. `);
     return this.load(this.#scan.values, { ...context, version }, draw, look);
   }
 
@@ -132,7 +135,7 @@ export class Card {
 
   // A note on the rows that are drawn. It goes when they do.
   remark(...text) {
-    this.note.replaceChildren(...text);
+    renew(this.note, ...text);
     this.#remarked = true;
   }
 
@@ -155,7 +158,7 @@ export class Card {
 
   #say(state, ...message) {
     this.node.dataset.state = state;
-    if (this.#remarked) this.note.textContent = "";
-    this.notice.replaceChildren(...(state === "ready" ? [] : message));
+    if (this.#remarked && state !== "ready") this.note.textContent = "";
+    renew(this.notice, state === "ready" ? [] : message);
   }
 }

@@ -88,8 +88,9 @@ function withBreaks(places) {
 }
 
 // Lines over steps or over time. Each is {name, rows, y: row => number, tone, dash, hover, customdata: row => any}, and
-// each row has a `period`. `onClick` gets a row and its line. What else is given goes into the layout.
-export function lines(node, series, { onClick, onZoom, xaxis, ...layout } = {}) {
+// each row has a `period`. `onClick` gets a row and its line. A line is drawn at the period `marked`. What else is
+// given goes into the layout.
+export function lines(node, series, { onClick, onZoom, xaxis, marked, shapes = [], ...layout } = {}) {
   const [{ rows }] = series;
   const inTime = typeof rows[0].period === "string";
   const ordered = series.map(({ rows }) => withBreaks(rows.map(({ period }) => (inTime ? Date.parse(period) : period))).map((index) => rows[index]));
@@ -109,11 +110,16 @@ export function lines(node, series, { onClick, onZoom, xaxis, ...layout } = {}) 
   // Around a lone time, plotly would show a millisecond.
   if (inTime && rows.length === 1) xaxis.range ??= [-300_000, 300_000].map((ms) => localTime(Date.parse(rows[0].period) + ms));
   const pick = onClick && ((point) => onClick(ordered[point.curveNumber][point.pointIndex], series[point.curveNumber]));
-  return plot(node, traces, { xaxis, hovermode: "x unified", showlegend: series.length > 1, ...layout }, pick, onZoom);
+  if (marked !== undefined) shapes = [...shapes, uprightLine(inTime ? localTime(marked) : marked, "text")];
+  return plot(node, traces, { xaxis, shapes, hovermode: "x unified", showlegend: series.length > 1, ...layout }, pick, onZoom);
 }
 
 export const levelLine = (y) => ({
   type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: colour("muted"), width: 1, dash: "dot" },
+});
+
+export const uprightLine = (x, tone, name = "mark") => ({
+  type: "line", name, yref: "paper", y0: 0, y1: 1, x0: x, x1: x, line: { color: colour(tone), width: 1.2, dash: "dash" },
 });
 
 export const colourBar = (given) => ({ thickness: 10, outlinewidth: 0, xpad: 6, ypad: 0, ...given });

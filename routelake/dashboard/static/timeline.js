@@ -1,5 +1,5 @@
 // The axis that the charts of the Health page share, with its marks: restarts, retention, and when an alert began.
-import { byLayer, colour, colourBar, layerAxis, layerFrame, lines, plot } from "./plots.js";
+import { byLayer, colour, colourBar, layerAxis, layerFrame, lines, plot, uprightLine } from "./plots.js";
 import { change } from "./state.js";
 import { localTime } from "./ui.js";
 
@@ -18,7 +18,9 @@ export class Timeline {
   #x = (place) => (this.by === "step" ? place : localTime(1000 * place));
 
   #onZoom = (from, to) => {
-    if (this.by !== "step") return change({ since: new Date(from.replace(" ", "T")).toISOString(), until: new Date(to.replace(" ", "T")).toISOString() });
+    // The load and the tiles know only the minute, and must count what the list of requests does.
+    const minute = (time, round) => new Date(60_000 * round(new Date(time.replace(" ", "T")) / 60_000)).toISOString();
+    if (this.by !== "step") return change({ since: minute(from, Math.floor), until: minute(to, Math.ceil) });
     const first_step = Math.max(Math.round(from), 0);
     change({ first_step, last_step: Math.max(Math.round(to), first_step) });
   };
@@ -27,7 +29,7 @@ export class Timeline {
     const [from, to] = [this.first - this.unit / 2, this.last + this.unit / 2];
     const full = { yref: "paper", y0: 0, y1: 1 };
     const marks = this.marks.filter(({ at }) => at >= from && at <= to);
-    const shapes = marks.map(({ at, tone }) => ({ type: "line", ...full, x0: this.#x(at), x1: this.#x(at), name: "mark", line: { color: colour(tone), width: 1.2, dash: "dash" } }));
+    const shapes = marks.map(({ at, tone }) => uprightLine(this.#x(at), tone));
     const label = (at, text, tone, xanchor = "left") => ({ x: this.#x(at), y: 1, yref: "paper", yanchor: "bottom", xanchor, text, showarrow: false, font: { color: colour(tone), size: 10 } });
     // Labels that would overlap are left to the table of attempts.
     const apart = marks.toSorted((a, b) => a.at - b.at).filter((mark, index, all) => !all[index + 1] || all[index + 1].at - mark.at > (to - from) / 16);
@@ -43,7 +45,9 @@ export class Timeline {
   }
 
   lines(node, series, yaxis, onClick) {
-    return lines(node, series, { ...this.#layout(yaxis), showlegend: false, onClick, onZoom: this.#onZoom });
+    const broken = series.flatMap(({ rows }) => rows.filter((row) => row.not_finite).slice(0, MAX_COLUMNS));
+    const marks = broken.map(({ period }) => uprightLine(period, "hot-2", "not finite"));
+    return lines(node, series, { ...this.#layout(yaxis, marks), showlegend: false, onClick, onZoom: this.#onZoom });
   }
 
   // Layers over time. A row has a `layer`, a `value`, the `period` at which its cell begins, and its `worst_period`.
@@ -59,6 +63,7 @@ export class Timeline {
       x: [...starts, to + this.stride].map((start) => this.#x(start - this.unit / 2)), // the cells' edges
       z: cells.map((list) => list.map((row) => row?.value ?? null)),
       text: cells.map((list) => list.map((row) => row && `layer ${row.layer}, ${when(row)}`)),
+      zmin: 0, zmax: rows.reduce((most, { value }) => Math.max(most, value), 0) || 1,
       colorscale: [[0, colour("even")], [0.5, colour("hot-1")], [1, colour("hot-2")]],
       hovertemplate: `%{text}<br>%{z:${format}}<extra></extra>`,
     };

@@ -26,10 +26,13 @@ const format = (options) => {
 export const whole = format({ maximumFractionDigits: 0 });
 export const plain = format({ useGrouping: false });
 export const compact = format({ notation: "compact", maximumSignificantDigits: 3 });
-export const decimal = format({ minimumFractionDigits: 2, maximumFractionDigits: 2 });
+const twoPlaces = format({ minimumFractionDigits: 2, maximumFractionDigits: 2 });
+// Only zero is shown as 0.00.
+export const decimal = (value) => (value && Math.abs(value) < 0.01 ? value.toPrecision(1) : twoPlaces(value));
 // Rounded down: a coverage of 100% means that nothing is missing.
 export const percent = format({ style: "percent", maximumFractionDigits: 2, roundingMode: "floor" });
 export const counted = (count, one, many = `${one}s`) => `${whole(count)} ${count === 1 ? one : many}`;
+export const stepsText = (first, last) => (String(first) === String(last) ? `step ${first}` : `steps ${first} to ${last}`);
 export const sum = (rows, name) => rows.reduce((total, row) => total + (row[name] ?? 0), 0);
 export const shapeOf = (run) => `${run.moe_layers.length} MoE layers, ${run.num_experts} experts, top-${run.top_k}`;
 export const pairs = (map) => Object.entries(map ?? {}).map(([name, value]) => `${name}=${value}`).join(", ");
@@ -57,16 +60,19 @@ export function table(columns, rows) {
   return el("div", { class: "scroll" }, el("table", {}, el("thead", {}, head), el("tbody", {}, rows.map(line))));
 }
 
-// Replace the children only if their text differs, which keeps a selection and spares a screen reader.
-export function renew(parent, children) {
-  if (parent.textContent !== children.map((child) => child.textContent).join("")) parent.replaceChildren(...children);
+// Replace the children only if they differ: with a node go its focus, its selection, and a click that has begun on it.
+// So a listener on one must not hold what a later one would know better.
+export function renew(parent, ...children) {
+  const made = [...el("div", {}, ...children).childNodes];
+  const isSame = made.length === parent.childNodes.length && made.every((node, index) => node.isEqualNode(parent.childNodes[index]));
+  if (!isSame) parent.replaceChildren(...made);
 }
 
 // Replace a scrolling child, and keep the reader's place in it.
 export function refill(parent, child) {
   const { scrollTop = 0, scrollLeft = 0 } = parent.firstChild ?? {};
-  parent.replaceChildren(child);
-  if (scrollTop || scrollLeft) child.scrollTo(scrollLeft, scrollTop);
+  renew(parent, child);
+  if (scrollTop || scrollLeft) parent.firstChild.scrollTo(scrollLeft, scrollTop);
 }
 
 export function tiles(...titles) {
@@ -74,10 +80,8 @@ export function tiles(...titles) {
   // The value and the note are text or nodes. `to` is the state that the value leads to.
   const set = (title, value, note = "", { warn = false, to } = {}) => {
     const node = nodes[titles.indexOf(title)];
-    [linkIf(to, to, value), note].forEach((content, index) => {
-      const [old, made] = [node.children[index + 1], el(index ? "span" : "b", {}, content)];
-      if (!old.isEqualNode(made)) old.replaceWith(made);
-    });
+    renew(node.children[1], linkIf(to, to, value));
+    renew(node.children[2], note);
     node.classList.toggle("warn", warn);
   };
   return { node: el("div", { class: "tiles" }, nodes), set };

@@ -1,7 +1,7 @@
 // The table of alerts, on the overview and on a run's pages.
 import { Card } from "../card.js";
 import { rangeOf, withGaps } from "../state.js";
-import { badge, el, link, moment, refill, table, whole } from "../ui.js";
+import { badge, el, link, moment, refill, renew, table, whole } from "../ui.js";
 
 // The most urgent first.
 const KINDS = {
@@ -16,6 +16,7 @@ const KINDS = {
   dead_expert: "Dead expert",
 };
 const MAX_ROWS = 500;
+const folded = new Map(); // the newest rows behind each entry, which are drawn only when it is opened
 
 export const alertsCard = (classes) =>
   new Card({ chart: "alerts", title: "Alerts", classes, empty: "There are no alerts." });
@@ -42,7 +43,7 @@ const sinceWhen = ({ step, since }) => (step === null ? moment(since) : `step ${
 // One entry for each layer, and one for each other kind. The most urgent come first, then the largest entries.
 export function groupAlerts(rows) {
   const urgency = ({ kind }) => Object.keys(KINDS).indexOf(kind);
-  const worse = (a, b) => (a.kind === "collapsing_layer" ? a.value - b.value : b.value - a.value);
+  const worse = (a, b) => (a.kind === "collapsing_layer" ? a.value - b.value : (b.value ?? Infinity) - (a.value ?? Infinity));
   const groups = Map.groupBy(rows.toSorted((a, b) => urgency(a) - urgency(b) || worse(a, b)), ({ run, kind, layer }) => JSON.stringify([run, ["collapsing_layer", "dead_expert"].includes(kind) ? layer : kind]));
   return [...groups].sort(([, a], [, b]) => urgency(a[0]) - urgency(b[0]) || b.length - a.length);
 }
@@ -51,9 +52,10 @@ function describe(key, [first, ...others], opened) {
   const line = (row) => link(target(row), row.message);
   if (!others.length) return line(first);
   const list = el("div");
+  folded.set(key, others);
   const fill = () => {
-    const shown = others.slice(0, MAX_ROWS).map((row) => el("div", {}, (row.step ?? row.since) === null ? "" : `${sinceWhen(row)}: `, line(row)));
-    list.replaceChildren(...shown, others.length > MAX_ROWS ? "The CSV has the rest." : "");
+    const shown = folded.get(key).slice(0, MAX_ROWS).map((row) => el("div", {}, (row.step ?? row.since) === null ? "" : `${sinceWhen(row)}: `, line(row)));
+    renew(list, shown, others.length > MAX_ROWS ? "The CSV has the rest." : "");
   };
   const what = { missing_routing: "more step", dead_expert: "more dead expert", collapsing_layer: "dead expert" }[first.kind] ?? "more alert";
   const summary = el("summary", {}, `and ${whole(others.length)} ${what}${others.length > 1 ? "s" : ""}`);
@@ -61,7 +63,10 @@ function describe(key, [first, ...others], opened) {
   return [line(first), el("details", { "data-key": key, open: opened.has(key) && "", ontoggle: fill }, summary, list)];
 }
 
-export function drawAlerts(card, rows, withRun) {
+// Of one run, or of all. Some alerts come with time alone.
+export const loadAlerts = (card, run, { renewal, theme }) => card.load({ run }, { version: renewal, theme }, (rows) => drawAlerts(card, rows, run === undefined));
+
+function drawAlerts(card, rows, withRun) {
   const opened = new Set([...card.body.querySelectorAll("details[open]")].map((node) => node.dataset.key));
   const groups = groupAlerts(rows);
   const columns = [

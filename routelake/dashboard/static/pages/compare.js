@@ -3,7 +3,7 @@ import { Card, Feed } from "../card.js";
 import { choice, labelOptions, numberField, phaseChoice, runOptions } from "../controls.js";
 import { colour, colourBar, countAxis, expertMap, plot } from "../plots.js";
 import { cellFilters, change, go } from "../state.js";
-import { decimal, el, link, refill, sum, table, whole } from "../ui.js";
+import { decimal, el, link, refill, stepsText, sum, table, whole } from "../ui.js";
 import { differencesPanel } from "./differences.js";
 
 const NO_LOAD = "No routing matches these filters.";
@@ -84,7 +84,7 @@ export function comparePage(run) {
     const filtersOf = [sideFilters(run.name, state.step_a), sideFilters(state.other, state.step_b)];
     const toRequests = (side, { layer, expert }) => ({ page: "requests", ...filtersOf[side], layer, expert, sort: "-expert_tokens" });
     const side = (card, letter, name, step) => {
-      const range = "first_step" in shared ? `steps ${first_step} to ${last_step}` : "all steps";
+      const range = "first_step" in shared ? stepsText(first_step, last_step) : "all steps";
       card.title.textContent = `${letter}: ${name}, ${step === undefined ? range : `step ${step}`}`;
       const onClick = ({ layer, expert }) => go({ page: "run", ...sideFilters(name, step), layer, expert });
       return card.load(sideFilters(name, step), both, (rows) => expertMap(card.body, rows, { onClick }));

@@ -17,16 +17,16 @@ export function differencesPanel() {
     const ofRequests = [
       ["Request", (row) => to(row, row.request_id)],
       ["Same set", (row) => to(row, percent(row.same_set)), true],
-      ["Experts in common", (row) => percent(row.overlap), true],
-      ["Compared", (row) => whole(row.compared), true],
+      ["Experts in common", (row) => to(row, percent(row.overlap)), true],
+      ["Compared", (row) => to(row, whole(row.compared)), true],
       ["Skipped", (row) => whole(row.skipped), true],
     ];
     const ofTokens = [
       ["Token", (row) => toToken(row, el("code", {}, tokenLabel(row)))],
       ["Request", (row) => to(row, row.request_id)],
       ["Position", (row) => toToken(row, plain(row.position)), true],
-      ["Layers", (row) => whole(row.layers), true],
-      ["Experts replaced", (row) => whole(row.replaced), true],
+      ["Layers", (row) => toToken(row, whole(row.layers)), true],
+      ["Experts replaced", (row) => toToken(row, whole(row.replaced)), true],
     ];
     const isNew = node.hidden;
     node.hidden = false;

@@ -1,8 +1,8 @@
 // The expert that was clicked: its history, its labels and its tokens.
 import { Card } from "../card.js";
 import { colour, levelLine, lines, literal, plot, tokenLabel } from "../plots.js";
-import { change, go, rangeOf } from "../state.js";
-import { el, link, whole } from "../ui.js";
+import { around, change, go, rangeOf } from "../state.js";
+import { el, link, renew, stepsText, whole } from "../ui.js";
 
 const SCANNED_TOKENS = 1_000_000; // the top tokens need a scan, which is kept to the newest steps
 
@@ -39,28 +39,31 @@ export function expertPanel() {
     const values = { ...overTime, ...chosen, by: null };
     const group = overTime.label ?? labelRows[0]?.key;
     const scanned = { ...values, first_step: firstScannedStep(steps) ?? values.first_step };
-    const toRequests = (more) => ({ page: "requests", ...scanned, sort: "-expert_tokens", ...more });
-    history.note.replaceChildren("Its load over the layer's mean. ", link(toRequests(), "The requests that use it →"));
+    const { values: widened, marked } = around(overTime);
+    const toRequests = (filters) => ({ page: "requests", ...filters, sort: "-expert_tokens" });
+    renew(history.note, "Its load over the layer's mean. ", link(toRequests(scanned), "The requests that use it →"));
     history.title.textContent = `Layer ${chosen.layer}, expert ${chosen.expert}`;
     labels.note.textContent = group === undefined ? "" : `The share of tokens that it gets, by ${group}`;
     if (group === undefined) labels.rest("This run keeps no labels in its rollups. See rollup_labels.");
 
     const drawHistory = (rows) => {
       const series = [{ name: "load", rows, tone: "blue", y: ({ ratio }) => ratio, hover: "%{y:.2f}×" }];
-      const onClick = ({ period }) => go(toRequests(rangeOf(period, overTime.by)));
-      return lines(history.body, series, { yaxis: { rangemode: "tozero", ticksuffix: "×" }, shapes: [levelLine(1)], onClick });
+      const onClick = ({ period }) => go(toRequests({ ...values, ...rangeOf(period, overTime.by) }));
+      return lines(history.body, series, { yaxis: { rangemode: "tozero", ticksuffix: "×" }, shapes: [levelLine(1)], marked, onClick });
     };
-    const drawBars = (card, rows, name, note, more) =>
-      bars(card.body, rows.map(name), rows.map(({ share }) => share), rows.map(note), (index) => go(toRequests(more(rows[index]))));
-    const ofLabel = ({ value }) => (value === null ? {} : { label: group, value });
+    const drawBars = (card, rows, name, note, filtersOf) =>
+      bars(card.body, rows.map(name), rows.map(({ share }) => share), rows.map(note), (index) => go(toRequests(filtersOf(rows[index]))));
+    const ofLabel = ({ value }) => (value === null ? scanned : { ...scanned, label: group, value });
     const drawLabels = (rows) => drawBars(labels, rows, ({ value }) => value ?? "(none)", (row) => `${whole(row.tokens)} tokens`, ofLabel);
-    const drawTokens = (rows, { first_step }) => {
+    const drawTokens = (rows, asked) => {
+      const { first_step, last_step } = asked;
+      const within = last_step !== undefined ? `, in ${stepsText(first_step ?? 0, last_step)}` : first_step !== undefined ? `, from step ${first_step} on` : "";
       const tied = rows[0].ties > rows.length ? `. These are ${rows.length} of ${whole(rows[0].ties)} with the same counts` : "";
-      tokens.remark(`The share of each that it gets${first_step === undefined ? "" : `, from step ${first_step} on`}${tied}`);
-      return drawBars(tokens, rows, tokenLabel, (row) => `${whole(row.tokens)} of ${whole(row.occurrences)}`, ({ token_id }) => ({ token_id }));
+      tokens.remark(`The share of each that it gets${within}${tied}`);
+      return drawBars(tokens, rows, tokenLabel, (row) => `${whole(row.tokens)} of ${whole(row.occurrences)}`, ({ token_id }) => ({ ...asked, token_id }));
     };
     return Promise.all([
-      history.load({ ...overTime, ...chosen }, context, drawHistory),
+      history.load({ ...widened, ...chosen }, context, drawHistory, marked),
       group !== undefined && labels.load({ ...values, label: null, value: null, group }, context, drawLabels),
       tokens.scan(values, scanned, context, drawTokens),
     ]);

@@ -1,6 +1,6 @@
 // The experts behind a tile or a layer of the run's page, each a link.
 import { change, changed } from "../state.js";
-import { decimal, el, link, whole } from "../ui.js";
+import { decimal, el, link, renew, whole } from "../ui.js";
 
 const MAX_LISTED = 512;
 const LISTS = { idle: ["Idle experts", (row) => row.tokens === 0], hot: ["Hot experts", (row) => row.ratio > 2] };
@@ -19,7 +19,7 @@ export function expertsCard() {
     const text = ({ layer, expert, ratio }) => `${ofLayer ? "" : `layer ${layer}, `}expert ${expert}: ${decimal(ratio)}×`;
     title.textContent = name;
     note.textContent = `${found.length > MAX_LISTED ? `The first ${MAX_LISTED} of ` : ""}${whole(found.length)}, busiest first, with their load over the layer's mean`;
-    list.replaceChildren(...found.slice(0, MAX_LISTED).map((row) => link(changed({ layer: row.layer, expert: row.expert }), text(row))));
+    renew(list, found.slice(0, MAX_LISTED).map((row) => link(changed({ layer: row.layer, expert: row.expert }), text(row))));
   }
 
   return { node, show };

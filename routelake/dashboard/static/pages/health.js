@@ -3,15 +3,15 @@ import { Card, Feed } from "../card.js";
 import { choice, labelOptions, periodChoice, periodOf, rangeFields, runOptions } from "../controls.js";
 import { cellFilters, changed, go, rangeFilters, rangeOf, withGaps } from "../state.js";
 import { Timeline } from "../timeline.js";
-import { el, link } from "../ui.js";
-import { alertsCard, drawAlerts } from "./alerts.js";
+import { badge, counted, el, link, renew } from "../ui.js";
+import { alertsCard, loadAlerts } from "./alerts.js";
 import { jobPanel } from "./job.js";
 import { balanceLines } from "./run.js";
 
 const HEIGHT = 115;
 const NO_LOAD = "No routing matches these filters.";
 const NO_RANGE = { first_step: null, last_step: null, since: null, until: null };
-const CLEARED = { ...NO_RANGE, label: null, value: null, layer: null, by: null, overlay: null, metrics: null, began: null, show: null };
+const CLEARED = { ...NO_RANGE, label: null, value: null, layer: null, by: null, overlay: null, metrics: null, began: null };
 const USUAL_METRICS = ["routelake/k3_kl", "routelake/router_mismatch"];
 const SEPARATOR = "\n"; // between the metrics' names in the address
 
@@ -41,7 +41,7 @@ function timelineOf(state, by, { extent, names, attempts, overlaid, loadBegins }
 function trend(options) {
   const [card, before] = [new Card({ height: HEIGHT, ...options, classes: "trend" }), new Feed()];
 
-  // `lines(rows)` gives its lines, and `to(row, range)` the state that a point leads to.
+  // `lines(rows)` gives its lines, `yaxis(rows)` their axis, and `to(row, range)` the state that a point leads to.
   async function load(values, view, lines, yaxis, to) {
     const { context, timeline, overlaid, isCurrent } = view;
     const past = overlaid && (await before.rows(options.chart, { ...values, run: overlaid.name }, context.version));
@@ -49,7 +49,11 @@ function trend(options) {
     const lost = (past ?? []).filter(({ period }) => timeline.by !== "step" || period >= overlaid.superseded_from - 1);
     const ghost = lost.length ? [{ ...lines(lost)[0], name: `attempt ${overlaid.attempt}`, tone: "muted", dash: "dot", run: overlaid.name }] : [];
     const onClick = (row, line) => go({ ...to(row, rangeOf(row.period, timeline.by)), run: line.run ?? values.run });
-    const draw = (rows) => timeline.lines(card.body, [...(rows.length ? lines(rows) : []), ...ghost], yaxis, onClick);
+    const draw = (rows) => {
+      const broken = rows.filter((row) => row.not_finite);
+      if (options.chart === "metric") card.remark(broken.length > 0 && badge(`${broken[0].not_finite} in step ${broken[0].period}${broken.length > 1 ? `, and not finite in ${counted(broken.length - 1, "later step")}` : ""}`, "warn"));
+      return timeline.lines(card.body, [...(rows.length ? lines(rows) : []), ...ghost], yaxis([...rows, ...lost]), onClick);
+    };
     card.drawsWithoutRows = ghost.length > 0;
     return card.load(values, context, draw, `${timeline.look} ${overlaid?.name} ${JSON.stringify(lost)}`);
   }
@@ -70,7 +74,6 @@ export function healthPage(run) {
   const job = jobPanel(run);
   const [metrics, metricNodes] = [new Map(), el("div", { class: "group" })];
   const feeds = { extent: new Feed(), metric_names: new Feed(), attempts: new Feed(), labels: new Feed(), balance: new Feed() };
-  let scrolled;
 
   // A card for each chosen metric, and a link for each that adds or removes it.
   function showMetrics(state, names) {
@@ -78,9 +81,9 @@ export function healthPage(run) {
     const asked = state.metrics?.split(SEPARATOR).filter(Boolean);
     const chosen = [...new Set(asked ?? [...usual, ...names.filter((name) => !name.startsWith("routelake/")).slice(0, 3 - usual.length)])];
     const toggle = (name) => (chosen.includes(name) ? chosen.filter((each) => each !== name) : [...chosen, name]);
-    const chip = (name) => Object.assign(link(changed({ metrics: toggle(name).join(SEPARATOR), show: null }), name), { className: chosen.includes(name) ? "on" : "" });
+    const chip = (name) => Object.assign(link(changed({ metrics: toggle(name).join(SEPARATOR) }), name), { className: chosen.includes(name) ? "on" : "" });
     const offered = [...new Set([...names, ...chosen])];
-    picker.replaceChildren(offered.length ? "The trainer's metrics:" : "The trainer has logged no metrics. See writer.log.", ...offered.map(chip));
+    renew(picker, offered.length ? "The trainer's metrics:" : "The trainer has logged no metrics. See writer.log.", ...offered.map(chip));
     for (const [name, each] of metrics) if (!chosen.includes(name)) each.stop();
     for (const name of chosen) if (!metrics.has(name)) metrics.set(name, trend({ chart: "metric", title: name, empty: "It was not logged in these steps." }));
     const nodes = chosen.map((name) => metrics.get(name).node);
@@ -91,8 +94,9 @@ export function healthPage(run) {
 
   function showActions(state, lake, overlaid) {
     const audits = lake.runs.filter((each) => each.audit_of === run.name);
-    actions.replaceChildren(
-      ...[
+    renew(
+      actions,
+      [
         Object.keys(NO_RANGE).some((name) => name in state) && link(changed(NO_RANGE), "Whole run"),
         state.layer !== undefined && link(changed({ layer: null }), `layer ${state.layer} ✕`),
         overlaid && `The dotted lines are attempt ${overlaid.attempt}.`,
@@ -107,7 +111,7 @@ export function healthPage(run) {
     const isCurrent = () => search === location.search;
     const ask = (chart, version = context.version, more = {}) => feeds[chart].rows(chart, { run: run.name, ...more }, version);
     runs.show(state, runOptions(context.lake));
-    const alerted = alerts.load({ run: run.name }, context, (rows) => drawAlerts(alerts, rows, false));
+    const alerted = loadAlerts(alerts, run.name, context);
     // What an earlier attempt wrote hardly changes, and to count it takes every request.
     const [[extent] = [], names = [], attempts = [], labels = []] = await Promise.all([ask("extent"), ask("metric_names"), ask("attempts", context.attempt), ask("labels")]);
     const period = periodOf(state, extent);
@@ -145,28 +149,22 @@ export function healthPage(run) {
     balance.card.note.textContent = `MaxVio: the busiest expert's excess over the mean${layer === undefined ? ". Orange is the worst layer, and blue the mean of layers." : ""}`;
     const ofBalance = layer === undefined ? balanceLines : line(`layer ${layer}`, "worst_max_vio", "%{y:.2f}");
     const toGaps = (row, range) => (row.missing_tokens ? withGaps({ ...filters, ...range }) : { page: "requests", ...filters, ...range });
-    const shares = { tickformat: ".4~%", autorangeoptions: { include: [0.99, 1], clipmax: 1.001 } };
+    const shares = (rows) => {
+      const reach = rows.reduce((most, row) => Math.max(most, 1 - row.coverage), 0.01);
+      return { tickformat: ".4~%", range: [1 - 1.1 * reach, 1 + 0.1 * reach] };
+    };
     await Promise.all([
       alerted,
-      reward.load(overTime, view, line("mean reward", "mean_reward"), {}, (_, range) => ({ page: "requests", ...filters, ...range, sort: "reward" })),
+      reward.load(overTime, view, line("mean reward", "mean_reward"), () => ({}), (_, range) => ({ page: "requests", ...filters, ...range, sort: "reward" })),
       ...chosen.map((name) =>
-        metrics.get(name).load({ ...inSteps, metric: name }, view, line(name, "value", "%{y:.4g}"), { exponentformat: "e" }, (_, range) => ({ page: "run", ...range, layer })),
+        metrics.get(name).load({ ...inSteps, metric: name }, view, line(name, "value", "%{y:.4g}"), () => ({ exponentformat: "e" }), (_, range) => ({ page: "run", ...range, layer })),
       ),
       hasMetrics && loadLayers(mismatch, inSteps, ".1%", audit ? toTokens : toLayer),
-      balance.load({ ...overTime, only_layer: layer }, view, ofBalance, { rangemode: "tozero" }, (row) => toLayer({ ...row, layer: row.worst_layer })),
+      balance.load({ ...overTime, only_layer: layer }, view, ofBalance, () => ({ rangemode: "tozero" }), (row) => toLayer({ ...row, layer: row.worst_layer })),
       loadLayers(imbalance, overTime, ".2f", toLayer),
       coverage.load(overTime, view, line("coverage", "coverage", "%{y:.3%}"), shares, toGaps),
       job.update(state, context),
     ]);
-    if (isCurrent()) point(state.show);
-  }
-
-  // Bring the card that an alert or a number has led to into view, once.
-  function point(chart) {
-    const cards = [...document.querySelectorAll("main .card")];
-    const card = cards.find((node) => node.dataset.chart === chart && !node.hidden);
-    for (const node of cards) node.classList.toggle("pointed", node === card);
-    if (scrolled !== (scrolled = chart)) card?.scrollIntoView({ block: "center" });
   }
 
   const bar = el("div", { class: "bar" }, [runs, range, label, by, overlay].map(({ node }) => node), actions);

@@ -47,7 +47,7 @@ export function jobPanel(run) {
     ];
     const load = (card, columns, version = context.version) =>
       card.load({ run: run.name }, { ...context, version }, (rows) => refill(card.body, table(columns, rows)), `${location.search} ${Math.floor(now / 30)}`);
-    return Promise.all([load(writers, ofWriters), load(attempts, ofAttempts, context.attempt), load(upkeep, ofUpkeep)]);
+    return Promise.all([load(writers, ofWriters), load(attempts, ofAttempts, context.attempt), load(upkeep, ofUpkeep, context.renewal)]);
   }
 
   return { node: el("div", { class: "group" }, cards.map(({ node }) => node)), update, stop: () => cards.forEach((card) => card.stop()) };

@@ -1,9 +1,9 @@
 // All runs.
 import { Card } from "../card.js";
 import { colour, literal, plot } from "../plots.js";
-import { go, rangeOf } from "../state.js";
-import { ago, badge, compact, decimal, el, link, linkIf, localTime, percent, plain, refill, shapeOf, sum, table, tiles, whole } from "../ui.js";
-import { alertsCard, drawAlerts, groupAlerts } from "./alerts.js";
+import { changed, go, rangeOf, withGaps } from "../state.js";
+import { ago, badge, compact, counted, decimal, el, link, linkIf, localTime, percent, plain, refill, shapeOf, sum, table, tiles, whole } from "../ui.js";
+import { alertsCard, groupAlerts, loadAlerts } from "./alerts.js";
 
 const RATE_SECONDS = 300;
 const SERIES = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"]; // Okabe and Ito's
@@ -29,7 +29,7 @@ function drawIngest(node, rows) {
       marker: { color: SERIES[index] ?? colour("muted") },
     };
   });
-  const xaxis = { showgrid: false, type: "date", range: [oldest - 60_000, newest + 60_000].map(localTime) };
+  const xaxis = { showgrid: false, type: "date", dtick: newest - oldest > 3_600_000 ? 3_600_000 : 900_000, range: [oldest - 60_000, newest + 60_000].map(localTime) };
   const onClick = ({ curveNumber, customdata }) => go({ page: "requests", run: names[curveNumber], ...rangeOf(customdata, "minute") });
   return plot(node, traces, { xaxis, barmode: "stack", hovermode: "closest", showlegend: true }, onClick);
 }
@@ -51,7 +51,7 @@ export function overviewPage() {
       ["Tokens", ({ run, tokens }) => linkIf(tokens, { page: "requests", run, sort: "-tokens" }, whole(tokens)), true],
       ["Last step", ({ run, last_step: step }) => linkIf(step !== null, { page: "run", run, ...rangeOf(step, "step") }, plain(step)), true],
       ["Reward", ({ run, mean_reward: reward }) => linkIf(reward !== null, { page: "health", run }, decimal(reward)), true],
-      ["Coverage", ({ run, coverage }) => linkIf(coverage !== null, { page: "requests", run, min_missing: coverage < 1 ? 1 : null }, percent(coverage)), true],
+      ["Coverage", ({ run, coverage }) => linkIf(coverage !== null, coverage < 1 ? withGaps({ run }) : { page: "requests", run }, percent(coverage)), true],
       ["Last capture", ({ run, captured_at: time }) => linkIf(time, { page: "health", run, show: "writers" }, ago(time, lake.now)), true],
       ["", ({ run }) => link({ page: "health", run }, "Health →"), true],
     ];
@@ -59,21 +59,26 @@ export function overviewPage() {
   }
 
   async function update(state, { lake, theme }) {
-    const context = { theme, version: lake.runs.map((run) => run.version).join() };
-    totals.set("Runs", whole(lake.runs.length), `${lake.runs.filter((run) => run.finished).length} finished`);
+    const context = { theme, version: lake.runs.map((run) => run.version).join(), renewal: lake.runs.map((run) => run.renewal).join() };
+    const toCard = (show) => changed({ show });
+    // A sum leads to the one run that makes it up, or else to the table of all.
+    const toParts = (rows, to) => (rows.length === 1 ? to({ run: rows[0].run }) : toCard("runs"));
+    totals.set("Runs", whole(lake.runs.length), `${lake.runs.filter((run) => run.finished).length} finished`, { to: toCard("runs") });
     await Promise.all([
       runs.load({}, context, (rows) => drawRuns(rows, lake), Math.floor(lake.now / 30)).then((rows) => {
         if (!rows) return;
         const [missing, routed] = [sum(rows, "missing_tokens"), sum(rows, "routed_tokens")];
-        totals.set("Tokens", compact(sum(rows, "tokens")), `in ${whole(sum(rows, "requests"))} requests`);
-        totals.set("Coverage", percent(routed / (routed + missing)), `${whole(missing)} tokens without routing`, { warn: missing > 0 });
+        const toRequests = (sort) => toParts(rows.filter((row) => row.requests), (run) => ({ page: "requests", ...run, sort }));
+        const toGaps = missing ? toParts(rows.filter((row) => row.missing_tokens), withGaps) : toCard("runs");
+        totals.set("Tokens", compact(sum(rows, "tokens")), ["in ", link(toRequests(), counted(sum(rows, "requests"), "request"))], { to: toRequests("-tokens") });
+        totals.set("Coverage", percent(routed / (routed + missing)), linkIf(missing, toGaps, `${counted(missing, "token")} without routing`), { warn: missing > 0, to: routed + missing && toGaps });
       }),
       ingest.load({}, context, (rows) => drawIngest(ingest.body, rows)).then((rows) => {
-        if (rows) totals.set("Ingest rate", compact(rate(rows, lake.now)), "tokens a second, last 5 minutes");
+        if (rows) totals.set("Ingest rate", compact(rate(rows, lake.now)), "tokens a second, last 5 minutes", { to: toCard("ingest") });
       }),
-      alerts.load({}, context, (rows) => drawAlerts(alerts, rows, true)).then((rows) => {
+      loadAlerts(alerts, undefined, context).then((rows) => {
         const affected = new Set(rows?.map(({ run }) => run)).size;
-        if (rows) totals.set("Alerts", whole(groupAlerts(rows).length), `in ${affected} of ${lake.runs.length} runs`, { warn: affected > 0 });
+        if (rows) totals.set("Alerts", whole(groupAlerts(rows).length), `in ${affected} of ${counted(lake.runs.length, "run")}`, { warn: affected > 0, to: affected && toCard("alerts") });
       }),
     ]);
   }

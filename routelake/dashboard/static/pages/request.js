@@ -2,12 +2,15 @@
 import { Card, Feed } from "../card.js";
 import { choice, numberField } from "../controls.js";
 import { byLayer, colour, colourBar, layerAxis, layerFrame, literal, plot, tokenLabel } from "../plots.js";
-import { change, changed, rangeOf } from "../state.js";
-import { badge, blank, counted, decimal, el, link, pairs, plain, refill, tiles, whole } from "../ui.js";
-import { partsPanel, strip, toPosition, turnsOf } from "./request_parts.js";
+import { change, changed, rangeOf, toPeers } from "../state.js";
+import { badge, blank, counted, decimal, el, link, pairs, plain, refill, renew, tiles, whole } from "../ui.js";
+import { partsPanel, requestStrip, toPosition, turnsOf } from "./request_parts.js";
 
-const WINDOW = 96; // tokens in the chart: as many as leave room for their labels
 const PAGE = 2048; // tokens in the text
+const [FEWEST, MOST] = [24, 96]; // tokens in the chart
+
+// As many as leave room for their labels.
+const chartSize = () => Math.min(Math.max(Math.floor((innerWidth - 200) / 11), FEWEST), MOST);
 
 // What begins at each position: a turn, a response, or the routing of other weights.
 function marksOf(tokens, changes) {
@@ -23,17 +26,17 @@ function marksOf(tokens, changes) {
   return marks;
 }
 
-function drawText(node, tokens, marks, { at, isMissing, highlights }) {
+function drawText(node, tokens, marks, { at, size, isMissing, highlights }) {
   const spans = tokens.flatMap((token) => {
     const { position } = token;
-    const classes = ["token", token.phase, position >= at && position < at + WINDOW && "shown", isMissing(token) && "missing", ...highlights(position)];
+    const classes = ["token", token.phase, position >= at && position < at + size && "shown", isMissing(token) && "missing", ...highlights(position)];
     const title = `position ${position}, id ${token.token_id ?? "unknown"}, logprob ${decimal(token.logprob)}`;
     const span = el("span", { class: classes.filter(Boolean).join(" "), title, "data-position": position }, token.text ?? `${tokenLabel(token)} `);
     return [...(marks.get(position) ?? []).map((text) => badge(text)), span];
   });
-  const onclick = ({ target }) => target.dataset.position && change({ at: Math.max(target.dataset.position - WINDOW / 2, 0), token: target.dataset.position });
-  const flow = el("div", { class: "flow", onclick }, spans);
-  refill(node, flow);
+  const onclick = ({ target }) => target.dataset.position && change({ at: Math.max(target.dataset.position - (chartSize() >> 1), 0), token: target.dataset.position });
+  refill(node, el("div", { class: "flow", onclick }, spans));
+  const flow = node.firstChild;
   if (node.dataset.at === String(at)) return; // only a move of the chart moves the text
   node.dataset.at = at;
   const top = flow.querySelector(".shown")?.offsetTop ?? 0;
@@ -57,7 +60,7 @@ function colouring(run, state) {
   return { value: kept, colorscale: ramp, ...counting("experts kept from the token before", run.top_k) };
 }
 
-function drawRouting(node, rows, tokens, marks, { value, ...scale }, { isMissing, compared, layer, token }) {
+function drawRouting(node, rows, tokens, marks, { value, ...scale }, { size, isMissing, compared, layer, token }) {
   const others = new Map(compared.map((row) => [`${row.position} ${row.layer}`, row]));
   const otherAt = (position, layer) => others.get(`${position} ${layer}`);
   const { y, lists } = byLayer(rows);
@@ -70,7 +73,7 @@ function drawRouting(node, rows, tokens, marks, { value, ...scale }, { isMissing
     return other ? `${own}<br>in the other run: ${other.experts_b.join(", ")}` : own;
   };
   const trace = {
-    type: "heatmap", x, y, xgap: 1, ygap: y.length > 48 ? 0 : 1, hovertemplate: "%{text}<extra></extra>", ...scale,
+    type: "heatmap", x, y, xgap: 1, ygap: y.length > 48 ? 0 : 1, hovertemplate: "%{text}<extra></extra>", showscale: size > FEWEST, ...scale,
     z: cell((map, { position }, layer) => (map.has(position) ? value(map.get(position), map.get(position - 1), otherAt(position, layer)) : null)),
     text: cell(describe),
   };
@@ -93,7 +96,7 @@ function drawRouting(node, rows, tokens, marks, { value, ...scale }, { isMissing
     ...holes.filter((at) => !holes.includes(at - 1)).map((at) => label(at, "no routing", { y: 0.5, textangle: -90 })),
   ];
   const ticktext = tokens.map((token) => literal([...tokenLabel(token)].slice(0, 14).join("")));
-  const xaxis = { tickvals: x, ticktext, tickangle: -90, range: [x[0] - 0.5, x[0] + Math.max(x.length, WINDOW / 2) - 0.5], showgrid: false };
+  const xaxis = { tickvals: x, ticktext, tickangle: -90, range: [x[0] - 0.5, x[0] + Math.max(x.length, size / 2) - 0.5], showgrid: false };
   return plot(node, [trace], { xaxis, yaxis: layerAxis(y), shapes, annotations, margin: { l: 48, r: 12, t: 32, b: 90 } });
 }
 
@@ -102,15 +105,15 @@ export function requestPage(run) {
   const facts = tiles("Status", "Tokens", "Without routing", "Step", "Reward");
   const text = new Card({ chart: "request_tokens", title: "Text", empty: "There are no tokens at this position." });
   const modes = [["Experts kept", { colour: null }], ...(run.ranked ? [["Top expert", { colour: "top" }]] : [])];
-  const mode = choice("Colour by", modes, { expert: null, other: null });
+  const mode = choice("Colour by", [], { expert: null, other: null });
   const [expert, position] = [numberField("Find expert", "expert", "id", { max: run.num_experts - 1 }), numberField("From position", "at", "0")];
   const [earlier, later] = ["← Earlier", "Later →"].map((text) => el("button", { disabled: "" }, text));
   const routing = new Card({ chart: "request_routing", title: "Routing", height: Math.max(440, 6 * run.moe_layers.length + 130), empty: "These tokens have no routing." });
   const parts = partsPanel(run);
   const feeds = { request: new Feed(), request_conflict: new Feed(), request_differences: new Feed(), request_comparison: new Feed() };
-  const [overview, chips, conflict] = [el("div"), el("div", { class: "chips" }), el("p", { class: "trouble", id: "conflict", hidden: "" })];
+  const [strip, chips, conflict] = [requestStrip(), el("div", { class: "chips" }), el("p", { class: "trouble", id: "conflict", hidden: "" })];
   const controls = el("div", { class: "bar" }, position.node, earlier, later, mode.node, expert.node, chips);
-  const content = [facts.node, overview, text.node, controls, routing.node, parts.node];
+  const content = [facts.node, strip.node, text.node, controls, routing.node, parts.node];
   const problem = el("div", { hidden: "" });
 
   function showFacts(request, gaps, place) {
@@ -125,24 +128,24 @@ export function requestPage(run) {
       ...Object.entries(request.labels ?? {}).map(([label, value]) => link(like({ label, value }), `${label}=${value}`)),
     ];
     const inStep = request.step !== null && rangeOf(request.step, "step");
-    about.replaceChildren(...kin.filter(Boolean).flatMap((node, index) => [index ? " · " : "", node]));
+    renew(about, kin.filter(Boolean).flatMap((node, index) => [index ? " · " : "", node]));
     facts.set("Status", request.status, notes[request.status], { warn: Boolean(place), to: place && toPosition(place.start) });
-    facts.set("Tokens", whole(request.tokens), `in ${counted(request.segments, "segment")}`);
+    facts.set("Tokens", whole(request.tokens), ["in ", link(changed({ show: "request_segments" }), counted(request.segments, "segment"))], { to: changed({ show: "request_tokens" }) });
     facts.set("Without routing", whole(missing), "besides the last token", { warn: missing > 0, to: gaps[0] && toPosition(gaps[0].start) });
     facts.set("Step", plain(request.step), request.policy_version === null ? "" : `policy version ${request.policy_version}`, { to: inStep && like(inStep) });
-    facts.set("Reward", decimal(reward), pairs(others), { to: reward !== undefined && like({ ...inStep, group_id: request.group_id, sort: "-reward" }) });
+    facts.set("Reward", decimal(reward), pairs(others), { to: reward !== undefined && toPeers(run.name, request) });
     conflict.hidden = !place;
-    if (place) conflict.replaceChildren(`Its segments disagree ${place.message}. `, link(toPosition(place.start), `Go to position ${place.start}`));
+    if (place) renew(conflict, `Its segments disagree ${place.message}. `, link(toPosition(place.start), `Go to position ${place.start}`));
   }
 
   function showChips({ other, layer }, problem) {
     const off = (name, text) => link(changed({ [name]: null }), `${text} ✕`);
-    chips.replaceChildren(other === undefined ? "" : off("other", `against ${other}`), layer === undefined ? "" : off("layer", `layer ${layer}`), problem ?? "");
+    renew(chips, other === undefined ? "" : off("other", `against ${other}`), layer === undefined ? "" : off("layer", `layer ${layer}`), problem ?? "");
   }
 
   function fail(...message) {
     problem.hidden = !message.length;
-    problem.replaceChildren(...(message.length ? [blank(...message)] : []));
+    renew(problem, message.length > 0 && blank(...message));
     for (const node of content) node.hidden = message.length > 0;
     if (message.length) conflict.hidden = true;
   }
@@ -150,8 +153,10 @@ export function requestPage(run) {
   async function update(state, context) {
     const [key, search] = [{ run: run.name, request: state.request }, location.search];
     const ask = async (chart, more, version = context.version) => (await feeds[chart].get(chart, { ...key, ...more }, version)).rows;
-    title.textContent = state.request;
-    for (const control of [mode, expert, position]) control.show(state);
+    renew(title, state.request);
+    const special = state.other !== undefined ? ["The other run", { other: state.other }] : state.expert !== undefined && [`Expert ${state.expert}`, { expert: state.expert }];
+    mode.show(state, special ? [special, ...modes] : modes);
+    for (const control of [expert, position]) control.show(state);
     let request, place;
     try {
       [request] = await ask("request");
@@ -167,18 +172,19 @@ export function requestPage(run) {
     if (state.at === "gap") return change(gaps.length ? toPosition(gaps[0].start) : { at: null }, true);
     showFacts(request, gaps, place);
 
+    const size = chartSize();
     const at = Math.min(Math.max(Math.floor(state.at) || 0, 0), request.tokens - 1);
-    Object.assign(earlier, { disabled: at === 0, onclick: () => change({ at: Math.max(at - WINDOW, 0) }) });
-    Object.assign(later, { disabled: at + WINDOW >= request.tokens, onclick: () => change({ at: at + WINDOW }) });
+    Object.assign(earlier, { disabled: at === 0, onclick: () => change({ at: Math.max(at - size, 0) }) });
+    Object.assign(later, { disabled: at + size >= request.tokens, onclick: () => change({ at: at + size }) });
     const stretches = [
       ...turnsOf(changes, request.tokens).filter(({ phase }) => phase === "response").map((turn) => ({ ...turn, kind: "response" })),
       ...[...gaps, ...(place ? [place] : [])].map((gap) => ({ ...gap, kind: "gap" })),
-      { start: at, stop: at + WINDOW, kind: "window" },
+      { start: at, stop: at + size, kind: "window" },
     ];
-    overview.replaceChildren(strip(stretches, request.tokens, (to) => change({ at: Math.max(to - WINDOW / 2, 0) })));
+    strip.show(stretches, request.tokens, (to) => change({ at: Math.max(to - (size >> 1), 0) }));
 
-    const [start, stop] = [Math.max(at - (at % PAGE) - WINDOW, 0), at - (at % PAGE) + PAGE + WINDOW];
-    const cells = { start: Math.max(at - 1, 0), stop: at + WINDOW };
+    const [start, stop] = [Math.max(at - (at % PAGE) - MOST, 0), at - (at % PAGE) + PAGE + MOST];
+    const cells = { start: Math.max(at - 1, 0), stop: at + size };
     let [differing, compared, failure] = [[], []];
     if (state.other !== undefined) {
       const both = `${context.version} ${context.lake.offered.find(({ name }) => name === state.other)?.version}`;
@@ -196,15 +202,15 @@ export function requestPage(run) {
       const hint = rows.some((each) => each.text !== null) ? "" : " To see text, start the dashboard with --tokenizer.";
       const against = state.other === undefined ? "" : ` Underlined tokens go to other experts in ${state.other}.`;
       text.remark(`${part}Prompts are grey. Click a token to move the chart there.${against}${hint}`);
-      drawText(text.body, rows, marksOf(rows, changes), { at, isMissing, highlights });
+      drawText(text.body, rows, marksOf(rows, changes), { at, size, isMissing, highlights });
     };
-    const look = `${search} ${differing.length} ${compared.length}`;
+    const look = `${search} ${size} ${differing.length} ${compared.length}`;
     const tokens = await text.load({ ...key, start, stop }, context, draw, look);
     if (search !== location.search) return;
     if (!tokens) return Promise.all([routing.rest("The tokens could not be read."), rest()]);
-    const shown = tokens.filter((each) => each.position >= at && each.position < at + WINDOW);
+    const shown = tokens.filter((each) => each.position >= at && each.position < at + size);
     routing.note.textContent = `Positions ${at} to ${shown.at(-1)?.position}. Point at a cell to see its experts.`;
-    const more = { isMissing, compared, layer: Number(state.layer), token };
+    const more = { size, isMissing, compared, layer: Number(state.layer), token };
     const drawCells = (rows) => drawRouting(routing.body, rows, shown, marksOf(tokens, changes), colouring(run, state), more);
     await Promise.all([routing.load({ ...key, ...cells }, context, drawCells, look), rest()]);
   }

@@ -1,11 +1,11 @@
 // What a request is made of: its turns, gaps, policy versions, branches and segments. Each position is a link.
 import { Card } from "../card.js";
 import { changed } from "../state.js";
-import { decimal, el, link, moment, plain, refill, table, whole } from "../ui.js";
+import { decimal, el, link, moment, plain, refill, renew, table, whole } from "../ui.js";
 
 const LEAD = 16; // tokens shown before the place that a link names
 
-export const toPosition = (position) => changed({ at: Math.max(position - LEAD, 0), token: position });
+export const toPosition = (position) => changed({ at: Math.max(position - LEAD, 0), token: position, show: "request_tokens" });
 const positions = ["Positions", ({ start, stop }) => link(toPosition(start), stop - start > 1 ? `${start} to ${stop - 1}` : start)];
 const length = ["Tokens", ({ start, stop }) => whole(stop - start), true];
 
@@ -18,15 +18,21 @@ export function turnsOf(changes, numTokens) {
   }));
 }
 
-// The whole request in one strip, however long it is. A stretch is {start, stop, kind}.
-export function strip(stretches, numTokens, onPick) {
-  const share = (count) => `${(100 * count) / numTokens}%`;
-  const piece = ({ start, stop, kind }) => el("i", { class: kind, style: `left: ${share(start)}; width: ${share(Math.min(stop, numTokens) - start)}` });
-  const onclick = ({ currentTarget, clientX }) => {
-    const { left, width } = currentTarget.getBoundingClientRect();
-    onPick(Math.floor(((clientX - left) / width) * numTokens));
-  };
-  return el("div", { class: "strip", title: "The whole request: responses are blue, and gaps and conflicts orange. Click to go there.", onclick }, stretches.map(piece));
+// The whole request in one strip, however long it is.
+export function requestStrip() {
+  const node = el("div", { class: "strip", title: "The whole request: responses are blue, and gaps and conflicts orange. Click to go there." });
+
+  // A stretch is {start, stop, kind}.
+  function show(stretches, numTokens, onPick) {
+    const share = (count) => `${(100 * count) / numTokens}%`;
+    renew(node, stretches.map(({ start, stop, kind }) => el("i", { class: kind, style: `left: ${share(start)}; width: ${share(Math.min(stop, numTokens) - start)}` })));
+    node.onclick = ({ clientX }) => {
+      const { left, width } = node.getBoundingClientRect();
+      onPick(Math.floor(((clientX - left) / width) * numTokens));
+    };
+  }
+
+  return { node, show };
 }
 
 export function partsPanel(run) {
@@ -40,11 +46,12 @@ export function partsPanel(run) {
   const ofTurns = [["Turn", (row) => row.turn], ["Phase", (row) => row.phase], positions, length];
   const ofGaps = [positions, ["Why", (row) => row.reason], ["Source", (row) => row.source ?? "–"], length];
   const ofVersions = [positions, ["Version", (row) => plain(row.policy_version)], ["As the engine names it", (row) => row.policy_text ?? "–"], length];
+  const open = (row, text) => link({ page: "request", run: run.name, request: row.request_id }, text);
   const ofBranches = [
     ["Relation", (row) => row.relation],
-    ["Request", (row) => link({ page: "request", run: run.name, request: row.request_id }, row.request_id)],
+    ["Request", (row) => open(row, row.request_id)],
     ["Step", (row) => plain(row.step), true],
-    ["Tokens", (row) => whole(row.tokens), true],
+    ["Tokens", (row) => open(row, whole(row.tokens)), true],
     ["Reward", (row) => decimal(row.reward), true],
   ];
   const ofSegments = [

@@ -1,14 +1,17 @@
 // A run's requests. The server filters, sorts and pages them.
 import { Card, Feed } from "../card.js";
 import { choice, labelOptions, numberField, rangeFields, runOptions, textField } from "../controls.js";
-import { change, changed, current, rangeFilters, rangeOf } from "../state.js";
-import { badge, decimal, el, link, linkIf, moment, plain, refill, table, whole } from "../ui.js";
+import { change, changed, rangeFilters, rangeOf, toPeers } from "../state.js";
+import { badge, decimal, el, link, linkIf, moment, plain, refill, renew, table, whole } from "../ui.js";
 
 const PAGE = 50;
 const FILTERS = [
   "search", "group_id", "episode", "source", "label", "value", "status", "min_reward", "max_reward", "min_tokens", "max_tokens",
-  "min_missing", "gap_step", "layer", "expert", "token_id", "phase",
+  "min_missing", "gap_step", "layer", "expert", "token_id", "phase", "all_conflicts",
 ];
+
+// These filters take more than a request's row in the catalog, so new commits do not repeat them.
+const scans = (state) => ("layer" in state && "expert" in state) || "all_conflicts" in state || ("source" in state && !("min_missing" in state));
 
 // A column's title sorts by it, downwards and then upwards.
 function sortLink(title, name, sort) {
@@ -27,14 +30,14 @@ function columnsOf(run, rows, { sort, layer, expert }) {
     any("group_id") && ["Group", "group_id", ({ group_id }) => narrow({ group_id }, group_id)],
     any("episode") && ["Episode", "episode", ({ episode }) => narrow({ episode }, episode)],
     ["Labels", null, labels],
-    ["Status", null, (row) => (row.status === "complete" ? (row.finish_reason ?? "complete") : badge(row.status, "warn"))],
+    ["Status", null, (row) => (row.status === "complete" ? ["complete ", el("span", { class: "muted" }, row.finish_reason)] : badge(row.status, "warn"))],
     any("step") && ["Step", "step", ({ step }) => narrow(rangeOf(step, "step"), plain(step)), true],
     ["Captured", "captured_at", (row) => moment(row.captured_at), true],
     ["Tokens", "tokens", (row) => open(row, whole(row.tokens)), true],
     any("expert_tokens") && ["To this expert", "expert_tokens", (row) => open(row, whole(row.expert_tokens), toUse(row)), true],
     ["Without routing", "missing_tokens", (row) => (row.missing_tokens > 0 ? open(row, badge(whole(row.missing_tokens), "warn"), { at: "gap" }) : "0"), true],
-    ["Segments", "segments", (row) => whole(row.segments), true],
-    ["Reward", "reward", (row) => decimal(row.reward), true],
+    ["Segments", "segments", (row) => open(row, whole(row.segments), { show: "request_segments" }), true],
+    ["Reward", "reward", (row) => (row.not_finite ? badge(row.not_finite, "warn") : linkIf(row.reward !== null, toPeers(run, row), decimal(row.reward))), true],
   ];
   return columns.filter(Boolean).map(([title, name, ...rest]) => [name ? sortLink(title, name, sort) : title, ...rest]);
 }
@@ -50,7 +53,8 @@ function pager(offset, matches) {
 export function requestsPage(run) {
   const cleared = Object.fromEntries([...FILTERS, ...Object.keys(rangeFilters({})), "sort"].map((name) => [name, null]));
   const [runs, range, gaps, label] = [choice("Run", [], cleared), rangeFields(), choice("Routing"), choice("Label")];
-  const status = choice("Status", [["Any", { status: null }], ...["complete", "open", "conflict"].map((name) => [name, { status: name }])]);
+  const statuses = ["complete", "open", "conflict"].map((name) => [name, { status: name }]);
+  const status = choice("Status", [["Any", { status: null, all_conflicts: null }], ...statuses, ["conflict, by a scan", { all_conflicts: "1" }]], { status: null, all_conflicts: null });
   const real = { min: undefined, step: "any" };
   const fields = [
     status, textField("Id contains", "search"), textField("Group", "group_id"), textField("Episode", "episode"),
@@ -68,8 +72,14 @@ export function requestsPage(run) {
     const named = { source: `source ${state.source}`, ...(usesExpert && { token_id: `token #${state.token_id}`, phase: `the expert's use in the ${state.phase}` }) };
     const chips = Object.entries(named).filter(([name]) => name in state).map(([name, text]) => link(changed({ [name]: null }), `${text} ✕`));
     const isFiltered = Object.keys(cleared).some((name) => name !== "sort" && name in state);
-    const hint = state.expert !== undefined && !usesExpert ? "Choose a layer too. " : "";
-    others.replaceChildren(hint, ...chips, isFiltered ? link(changed(cleared), "Clear all filters") : "");
+    const hasRange = Object.values(rangeFilters(state)).some((value) => value !== undefined);
+    const newest = extent && (extent.last_step === null ? extent.last_capture && rangeOf(Math.floor(Date.parse(extent.last_capture) / 3_600_000) * 3_600_000, "hour") : rangeOf(extent.last_step, "step"));
+    const hints = [
+      state.expert !== undefined && !usesExpert && "Choose a layer too. ",
+      state.status === "conflict" && ["An older conflict that compaction has settled needs a scan. ", link(changed({ status: null, all_conflicts: 1 }), "Scan")],
+      scans(state) && !hasRange && newest && ["This scans the whole run. ", link(changed(newest), `Only the newest ${"since" in newest ? "hour" : "step"}`)],
+    ];
+    renew(others, hints.flat().filter(Boolean), chips, isFiltered && link(changed(cleared), "Clear all filters"));
   }
 
   function showPager(offset, rows) {
@@ -95,13 +105,16 @@ export function requestsPage(run) {
       refill(list.body, table(columnsOf(run.name, rows, { ...state, sort }), rows));
     };
     const search = location.search;
-    const rows = await (usesExpert || state.status === "conflict" ? list.scan(values, values, context, draw) : list.follow(values, context, draw));
-    if (search !== location.search) return;
-    showPager(offset, rows ?? []);
+    const listed = scans(state) ? list.scan(values, values, context, draw) : list.follow(values, context, draw);
+    const paging = listed.then((rows) => search === location.search && showPager(offset, rows ?? []));
+    if (!scans(state)) await paging; // the list goes first, unless it may take long
     const found = await Promise.all([labels.rows("labels", { run: run.name }, context.version), extents.rows("extent", { run: run.name }, context.version)]);
+    if (search !== location.search) return;
     [labelRows, extent] = [found[0] ?? labelRows, found[1]?.[0] ?? extent];
-    label.show(current(), labelOptions(current(), labelRows));
-    range.show(current(), extent);
+    label.show(state, labelOptions(state, labelRows));
+    range.show(state, extent);
+    showOthers(state, usesExpert);
+    await paging;
   }
 
   const bar = el("div", { class: "bar" }, [runs, range, gaps, label, ...fields].map(({ node }) => node), others);

@@ -2,9 +2,9 @@
 import { Card, Feed } from "../card.js";
 import { choice, labelOptions, numberField, periodChoice, periodOf, phaseChoice, rangeFields, runOptions } from "../controls.js";
 import { byLayer, colour, countAxis, expertMap, levelLine, lines, plot } from "../plots.js";
-import { cellFilters, change, changed, go, rangeFilters, rangeOf, withGaps } from "../state.js";
-import { compact, decimal, el, link, linkIf, percent, shapeOf, sum, tiles, whole } from "../ui.js";
-import { alertsCard, drawAlerts } from "./alerts.js";
+import { around, cellFilters, change, changed, go, rangeFilters, rangeOf, withGaps } from "../state.js";
+import { compact, decimal, el, link, linkIf, percent, shapeOf, stepsText, sum, tiles, whole } from "../ui.js";
+import { alertsCard, loadAlerts } from "./alerts.js";
 import { expertPanel } from "./expert.js";
 import { expertsCard } from "./experts.js";
 
@@ -75,7 +75,7 @@ export function runPage(run) {
 
   function showCoverage([{ requests, first_step, last_step, routed_tokens: routed, missing_tokens: missing }], filters) {
     const to = { page: "requests", ...filters };
-    totals.set("Requests", whole(requests), first_step === null ? "" : first_step === last_step ? `in step ${first_step}` : `in steps ${first_step} to ${last_step}`, { to: requests && to });
+    totals.set("Requests", whole(requests), first_step === null ? "" : `in ${stepsText(first_step, last_step)}`, { to: requests && to });
     const note = linkIf(missing, withGaps(filters), `${whole(missing)} tokens without routing`);
     totals.set("Coverage", percent(routed / (routed + missing)), note, { warn: missing > 0, to: routed + missing && { page: "health", ...filters, show: "coverage_history" } });
   }
@@ -115,12 +115,13 @@ export function runPage(run) {
     const toLayer = ({ period, worst_layer }) => change({ ...rangeOf(period, overTime.by), layer: worst_layer, expert: null });
     const toRequests = ({ period }) => go({ page: "requests", ...filters, ...rangeOf(period, overTime.by), sort: "reward" });
     const meanReward = (rows) => [{ name: "mean reward", rows, tone: "blue", y: (row) => row.mean_reward }];
+    const { values: widened, marked } = around(overTime);
     await Promise.all([
       rowsOf(coverage, "coverage", filters).then((rows) => rows && search === location.search && showCoverage(rows, filters)),
-      balance.load(overTime, context, (rows) => lines(balance.body, balanceLines(rows), { yaxis: { rangemode: "tozero" }, onClick: toLayer })),
-      reward.load({ ...overTime, phase: null }, context, (rows) => lines(reward.body, meanReward(rows), { onClick: toRequests })),
+      balance.load(widened, context, (rows) => lines(balance.body, balanceLines(rows), { yaxis: { rangemode: "tozero" }, marked, onClick: toLayer }), marked),
+      reward.load({ ...widened, phase: null }, context, (rows) => lines(reward.body, meanReward(rows), { marked, onClick: toRequests }), marked),
       ranks.load({ ...filters, ranks: state.ranks ?? defaultRanks }, context, (rows, values) => drawRanks(ranks, rows, values)),
-      alerts.load({ run: run.name }, context, (rows) => drawAlerts(alerts, rows, false)),
+      loadAlerts(alerts, run.name, context),
       rowsOf(labels, "labels").then((rows) => {
         labelRows = rows ?? labelRows;
         if (search !== location.search) return;
