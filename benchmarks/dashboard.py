@@ -2,7 +2,8 @@
 
 - browser: headless Chromium on the lakes of sql_data.py. Each round has a new server, which has read nothing yet, and a
   browser context with an empty cache. Times are taken in the page, up to the frame after the drawing.
-- requests: pages of a million requests, over HTTP. The catalog is a real commit's entries, repeated under new ids.
+- requests: pages of a million requests, over HTTP. The run is one real commit and its token file, repeated under new
+  ids. One request in a hundred has two turns, and one in a thousand a conflict.
 
 No question is asked twice, so no answer comes from the server's memory.
 """
@@ -28,6 +29,7 @@ import pyarrow.compute as pc
 import routelake
 from benchmarks import common, sql_data
 from routelake.lake.format import commit, parquet
+from routelake.lake.format.keys import partition_of
 from routelake.lake.internal import snapshot_of
 from tests.dashboard.serving import chromium, serve
 
@@ -46,6 +48,14 @@ PAGES = {
     "a label and a reward, by length": {"label": "domain", "value": "d1", "min_reward": 0.5, "sort": "-tokens"},
     "a status": {"status": "complete", "offset": 500_000},
     "a part of an id": {"search": "77/rollout-1"},
+    "the conflicts": {"status": "conflict"},
+    "those with gaps in a step": {"gap_step": 500},
+    "the use of an expert in a step": {"layer": 0, "expert": 1, "first_step": 500, "last_step": 500},
+}
+AFTER_A_COMMIT = ["the first", "the conflicts", "the use of an expert in a step"]
+SCANS = {
+    "the use of an expert in the whole run": {"layer": 0, "expert": 1, "sort": "-expert_tokens"},
+    "a search of all requests for conflicts": {"all_conflicts": 1},
 }
 
 # Resolves to the page's clock once the cards that the selector finds are drawn.
@@ -117,17 +127,27 @@ def write_million(path: Path) -> None:
     with run.writer(batch_age=3600) as writer:
         for number, length in enumerate(random.integers(2, 40, PER_STEP).tolist()):
             tags = {"step": 0, "group": number // 8, "labels": {"domain": f"d{number % 4}"}}
-            writer.append(f"rollout-{number}", range(length + 1), random.integers(8, size=(length, 1, 1)), **tags)
+            experts = random.integers(8, size=(length, 1, 1))
+            experts[0] = -1 if number % 100 == 1 else experts[0]
+            if number % 100 == 0:
+                writer.append(f"rollout-{number}", [0, 1 if number else 99], experts[:1], **tags)
+                writer.append(f"rollout-{number}", range(length + 1), experts[1:], start=1, **tags)
+            else:
+                writer.append(f"rollout-{number}", range(length + 1), experts, **tags)
             writer.annotate(f"rollout-{number}", reward=random.random())
         writer.flush()
         snapshot = snapshot_of(run)
     [first], keys = snapshot.state.commits, snapshot.manifest.keys
     copier = keys.next_writer([first.writer])
+    [file] = first.entries["file"].drop_null().unique().to_pylist()
     for step in range(1, STEPS):
+        copy = keys.token_file(partition_of(file), keys.writers_stem(copier, step - 1))
+        snapshot.store.put(copy, snapshot.store.get(file))
         entries, size = first.entries, len(first.entries)
         ids = pc.binary_join_element_wise(str(step), entries["request_id"], "/")
         changed = {"request_id": ids, "step": pc.add(entries["step"], step), "writer": pa.array([copier] * size)}
-        for name, values in (changed | {"sequence": pa.array([step - 1] * size)}).items():
+        changed |= {"sequence": pa.array([step - 1] * size), "file": pc.replace_substring(entries["file"], file, copy)}
+        for name, values in changed.items():
             entries = commit.with_column(entries, name, values)
         snapshot.store.put(keys.commit(copier, step - 1), parquet.encode(commit.SCHEMA, [entries]))
     snapshot.store.put(keys.marker(copier, STEPS - 2), b"")
@@ -151,11 +171,15 @@ def requests(folder: Path) -> None:
                 for what, values in PAGES.items():
                     ask(what, limit=50 + number, **values)
                 ask("one request's tokens", "request_tokens", request=f"500/rollout-{number}", start=0, stop=99)
-                writer.append(f"new-{number}", [0, 1], [[[0]]], step=STEPS)
-                writer.flush()
-                time.sleep(1)  # the server looks for commits once a second
-                urlopen(f"{url}/api/lake").close()
-                assert ask("the first, after a commit", limit=50)["request_id"] == f"new-{number}"
+                for what in AFTER_A_COMMIT:
+                    writer.append(newest := f"{what} {number}", [0, 1], [[[0]]], step=STEPS)
+                    writer.flush()
+                    time.sleep(1)  # the server looks for commits once a second
+                    urlopen(f"{url}/api/lake").close()
+                    found = ask(f"{what}, after a commit", limit=50, **PAGES[what])
+                    assert PAGES[what] or found["request_id"] == newest
+            for what, values in SCANS.items():
+                ask(what, **values)
     rows = []
     for what, each in times.items():
         seconds, cpu = zip(*each, strict=True)
