@@ -10,7 +10,7 @@ from routelake.errors import InputError
 from routelake.lake.shape import ModelShape
 from routelake.validation import array
 
-_BLOCK_COMPARISONS = 3 << 18  # at a time, to stay in the L2 cache
+_BLOCK_COMPARISONS = 3 << 20  # at a time. More leave the cache, and fewer pass the GIL around more often.
 
 
 def checked_experts(value: Any, shape: ModelShape, start: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
@@ -72,8 +72,9 @@ def _first_repeat(flat: NDArray[Any], shape: ModelShape) -> int | None:
     block_ids = len(marks) - top_k
     for first in range(0, len(flat), block_ids):
         block = flat[first : first + block_ids]
-        marked = marks[: len(block) + top_k].copy()
-        marked[: len(block)] |= block
+        marked = np.empty(len(block) + top_k, marks.dtype)
+        marked[len(block) :] = marks[len(block) : len(marked)]
+        np.bitwise_or(marks[: len(block)], block, out=marked[: len(block)])
         shifted = np.ndarray((top_k, len(block)), marked.dtype, marked, 0, marked.strides * 2)
         equal = shifted[1:] == shifted[0]
         if equal.any():

@@ -4,19 +4,21 @@ Letters: R rows, L MoE layers, K top-k, E experts, W words per layer.
 Slot k of a layer is lane `k % lanes` of that layer's word `k // lanes`, counted from the low bits. Spare lanes are 0.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from routelake.lake.shape import ModelShape
 
 Words = NDArray[np.int64]
 
-# Rows per block of a transposition: 512 rows of 48 words stay in the L2 cache.
-_BLOCK_ROWS = 512
+_BLOCK_BYTES = 512 << 10  # of a transposition, to stay in the L2 cache
+_ROWS_FOR_ARROW = 2048
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,9 @@ def pack(experts: NDArray[np.integer[Any]], shape: ModelShape) -> Words:
         padded[:, :, :top_k] = experts
     by_row = padded.reshape(num_rows, num_layers * lanes).view(np.int64)
     words = np.empty((num_layers * width, num_rows), np.int64)
-    for first in range(0, num_rows, _BLOCK_ROWS):
-        words[:, first : first + _BLOCK_ROWS] = by_row[first : first + _BLOCK_ROWS].T
+    step = max(_BLOCK_BYTES // (8 * len(words)), 64)
+    for first in range(0, num_rows, step):
+        words[:, first : first + step] = by_row[first : first + step].T
     return words
 
 
@@ -78,20 +81,26 @@ def unpack(words: Words, shape: ModelShape) -> NDArray[Any]:
     return as_experts(words.T.copy(), shape)
 
 
-def count(words: Words, shape: ModelShape) -> NDArray[np.int64]:
-    """Expert counts [L, E] of words [L * W, R], whose rows must all be valid."""
-    width, num_rows = words_per_layer(shape), words.shape[1]
+def count(words: Words, shape: ModelShape, *more: Words) -> NDArray[np.int64]:
+    """Expert counts [L, E] of words [L * W, R] and of `more` such. All their rows must be valid."""
+    parts, width = (words, *more), words_per_layer(shape)
+    num_rows = sum(part.shape[1] for part in parts)
     counts = np.zeros((shape.num_moe_layers, shape.num_experts), np.int64)
-    for column, word in enumerate(words):
-        counts[column // width] += _count_lanes(word, shape)
+    # Arrow counts twice as fast as NumPy, and all parts with one release of the GIL, but takes longer to begin.
+    count_lanes = _count_in_arrow if num_rows >= _ROWS_FOR_ARROW else _count_in_numpy
+    for column, words_of_column in enumerate(zip(*parts, strict=True)):
+        count_lanes(words_of_column, shape, counts[column // width])
     counts[:, 0] -= num_rows * (width * lanes_per_word(shape) - shape.top_k)  # the spare lanes
     return counts
 
 
-def _count_lanes(word: Words, shape: ModelShape) -> NDArray[np.int64]:
-    num_experts = shape.num_experts
-    if lane_bits(shape) == 16 or len(word) < 48 * num_experts:
-        return np.bincount(word.view(shape.dtype), minlength=num_experts)
-    # Counting pairs of ids halves the work, once there are enough rows to pay for the larger table.
-    pairs = np.bincount(word.view(np.uint16), minlength=256 * num_experts).reshape(num_experts, 256)[:, :num_experts]
-    return np.asarray(pairs.sum(0) + pairs.sum(1))
+def _count_in_numpy(words: Sequence[Words], shape: ModelShape, counts: NDArray[np.int64]) -> None:
+    for word in words:
+        counts += np.bincount(word.view(shape.dtype), minlength=shape.num_experts)
+
+
+def _count_in_arrow(words: Sequence[Words], shape: ModelShape, counts: NDArray[np.int64]) -> None:
+    kind, lanes = pa.from_numpy_dtype(shape.dtype), lanes_per_word(shape)
+    chunks = [pa.Array.from_buffers(kind, lanes * len(word), [None, pa.py_buffer(word)]) for word in words]
+    found = pc.mode(pa.chunked_array(chunks), shape.num_experts)
+    counts[found.field("mode").to_numpy()] += found.field("count").to_numpy()

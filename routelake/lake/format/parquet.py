@@ -1,8 +1,7 @@
 """The Parquet settings that all our files share."""
 
-import mmap
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from routelake.errors import FormatError, RouteLakeError
-from routelake.lake.format import checksum
+from routelake.lake.format import checksum, file_memory
 
 LABELS = pa.map_(pa.string(), pa.string())
 TIME = pa.timestamp("us", "UTC")
 
-_HUGE_PAGES_FROM = 4 << 20
 _MAGIC = b"PAR1"
 _OPTIONAL = {b"optional": b""}
 
@@ -40,19 +38,10 @@ def encode(schema: pa.Schema, row_groups: Iterable[pa.Table], **options: Any) ->
 
 def encode_in_place(schema: pa.Schema, row_groups: Iterable[pa.Table], max_size: int, **options: Any) -> memoryview:
     """For token files, whose footer a commit vouches for. A growing buffer would be copied and faulted in twice."""
-    buffer = pa.py_buffer(_mapped(max_size))
+    buffer = file_memory.allocate(max_size)
     sink = pa.FixedSizeBufferWriter(buffer)
     _write(sink, schema, row_groups, options)
     return memoryview(buffer[: sink.tell()])
-
-
-def _mapped(size: int) -> mmap.mmap:
-    """Only what is written takes memory, and it goes back to the system. malloc would keep it for the one thread."""
-    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    if size >= _HUGE_PAGES_FROM:
-        with suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
 
 
 def _write(sink: pa.NativeFile, schema: pa.Schema, row_groups: Iterable[pa.Table], options: dict[str, Any]) -> None:

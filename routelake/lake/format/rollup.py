@@ -18,8 +18,8 @@ from routelake.lake.format.packing import PackedRows, Words
 from routelake.lake.format.segment import UNKNOWN
 from routelake.lake.format.versions import NEWEST
 
-# Rows counted at a time. Fewer are mostly overhead; more leave the cache, and take half as long again.
-_BLOCK_ROWS = 8192
+_LONG_ROWS = 1000  # fewer are quicker to copy than to hand to Arrow column by column
+_JOINED_BYTES = 3 << 20
 
 SCHEMA = NEWEST.rollup  # of rollups in memory, and as SQL reads them
 
@@ -86,9 +86,9 @@ class Rollup:
                 else:
                     uncounted[cell].append(rows.words[:, first:stop][:, slice(None) if valid.all() else valid])
         for cell, parts in uncounted.items():
-            for words in _blocks(parts):
-                self._counts[cell] += sign * packing.count(words, self._shape)
-                del words  # or two blocks would be in memory at once
+            for block in _blocks(parts):
+                self._counts[cell] += sign * packing.count(block[0], self._shape, *block[1:])
+                del block  # or two would be in memory at once
         return self
 
     def _cells(self, stretch: Stretch) -> Iterator[tuple[Cell, int, int]]:
@@ -143,18 +143,23 @@ class Rollup:
         return bytes(sink.getvalue())
 
 
-def _blocks(parts: list[Words]) -> Iterator[Words]:
-    """The rows in blocks of about _BLOCK_ROWS: long parts are cut, and short ones joined."""
+def _blocks(parts: list[Words]) -> Iterator[list[Words]]:
+    """What is counted at once: all long parts as they lie, and the short ones joined."""
+    long: list[Words] = []
     held: list[Words] = []
-    num_held = 0
+    size = 0
     for part in parts:
-        if part.shape[1] >= _BLOCK_ROWS // 2 and part.strides[1] == part.itemsize:
-            yield from np.array_split(part, max(part.shape[1] // _BLOCK_ROWS, 1), axis=1)
+        if part.shape[1] >= _LONG_ROWS and part.strides[1] == part.itemsize:
+            long.append(part)
             continue
         held.append(part)
-        num_held += part.shape[1]
-        if num_held >= _BLOCK_ROWS:
-            yield np.concatenate(held, axis=1, out=np.empty((len(part), num_held), np.int64))
-            held, num_held = [], 0
-    if held:
-        yield np.concatenate(held, axis=1, out=np.empty((len(held[0]), num_held), np.int64))
+        size += part.nbytes
+        if size >= _JOINED_BYTES:
+            yield [_joined(held)]
+            held, size = [], 0
+    if held or long:
+        yield [*long, _joined(held)] if held else long
+
+
+def _joined(parts: list[Words]) -> Words:
+    return np.concatenate(parts, axis=1, out=np.empty((len(parts[0]), sum(part.shape[1] for part in parts)), np.int64))

@@ -1,6 +1,7 @@
 """A token file: a row per token, and each layer's packed ids in columns of their own."""
 
 import zlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,6 +18,8 @@ from routelake.lake.shape import ModelShape
 
 # A read decodes whole row groups, so they are small; below this, files grow, as zstd finds fewer repeated prompts.
 ROW_GROUP_TOKENS = 4096
+_CUT_FROM = 4 * ROW_GROUP_TOKENS
+_GATHERED_VALUES = 3 << 17  # at a time, about: each table that is made holds the GIL for half a millisecond
 _CHUNK_OVERHEAD = 512  # bytes at most, for one column of one row group, in its pages' headers and in the footer
 NULL_AS = {"token_id": UNKNOWN, "logprob": np.nan, "policy_version": UNKNOWN}
 
@@ -116,7 +119,7 @@ def encode_layout(layout: Layout, gather: Callable[[int, int], Tokens], shape: M
         use_dictionary=["request_id", "segment_row", "policy_version"],
         column_encoding={"position": "DELTA_BINARY_PACKED"},
         write_statistics=["request_id", "segment_row", "position"],
-        write_batch_size=2 * ROW_GROUP_TOKENS,  # a column at once, which is a tenth quicker than 1,024 values a time
+        write_batch_size=_CUT_FROM,  # a column at once, which is a tenth quicker than 1,024 values a time
     )
 
 
@@ -153,33 +156,63 @@ def _copy_rows(table: pa.Table, tokens: Tokens) -> None:
     tokens.valid[:] = words[0].is_valid().to_numpy()
 
 
+def row_groups_for(num_rows: int) -> int:
+    """Of a segment. Uncut rows are read a fifth quicker, but context parallelism reads very long requests in parts."""
+    return 1 if num_rows < _CUT_FROM else num_rows // ROW_GROUP_TOKENS
+
+
 def _row_groups(layout: Layout, gather: Callable[[int, int], Tokens], file_schema: pa.Schema) -> Iterator[pa.Table]:
-    """Short segments share a row group and are never cut. A long one spans several, of even size."""
-    firsts, begin = layout.first_rows, 0
-    while begin < len(layout.starts):
-        end = min(int(np.searchsorted(firsts, firsts[begin] + ROW_GROUP_TOKENS)), len(layout.starts))
-        lengths = np.diff(firsts[begin : end + 1])
-        ids: dict[str, int] = {}
-        codes = np.array([ids.setdefault(name, len(ids)) for name in layout.request_ids[begin:end]], np.int32)
-        positions = np.arange(firsts[begin], firsts[end]) + np.repeat(
-            layout.starts[begin:end] - firsts[begin:end], lengths
-        )
-        tokens = gather(begin, end)
-        columns = [
-            pa.DictionaryArray.from_arrays(np.repeat(codes, lengths), pa.array(list(ids), pa.string())),
-            np.repeat(firsts[begin:end].astype(np.int32), lengths),
-            positions.astype(np.int32),
-            *_nullable([tokens.token_id], tokens.token_id != UNKNOWN),
-            *_nullable([tokens.logprob], ~np.isnan(tokens.logprob)),
-            *_nullable([tokens.policy_version], tokens.policy_version != UNKNOWN),
-            *_nullable(list(tokens.words), tokens.valid),
-        ]
-        table = pa.table(columns, schema=file_schema)
-        parts = max(1, len(table) // ROW_GROUP_TOKENS)
-        for low, high in pairwise(len(table) * part // parts for part in range(parts + 1)):
-            yield table.slice(low, high - low)
-        del tokens, columns, table  # before the next are gathered
-        begin = end
+    """Short segments share a row group and are never cut. A very long one spans several, of even size."""
+    firsts = layout.first_rows.tolist()
+    groups = _cuts(firsts, ROW_GROUP_TOKENS)
+    for first, last in pairwise(_cuts([firsts[number] for number in groups], _GATHERED_VALUES // len(file_schema))):
+        table = _table(layout, groups[first], groups[last], firsts, gather, file_schema)
+        for begin, end in pairwise(groups[first : last + 1]):
+            size = firsts[end] - firsts[begin]
+            group = table.slice(firsts[begin] - firsts[groups[first]], size)
+            ids = _request_ids(layout.request_ids[begin:end], firsts[begin : end + 1])
+            group, parts = group.add_column(0, file_schema.field(0), ids), row_groups_for(size)
+            for low, high in pairwise(size * part // parts for part in range(parts + 1)):
+                yield group.slice(low, high - low)
+        del table, group  # before the next are gathered
+
+
+def _cuts(firsts: list[int], size: int) -> list[int]:
+    """Indices into these rising row numbers, from the first to the last, that lie at least `size` rows apart."""
+    cuts = [0]
+    while cuts[-1] < len(firsts) - 1:
+        cuts.append(min(bisect_left(firsts, firsts[cuts[-1]] + size, cuts[-1] + 1), len(firsts) - 1))
+    return cuts
+
+
+def _request_ids(names: Sequence[str], firsts: list[int]) -> pa.Array:
+    """For one row group, since Parquet stores an array's whole dictionary in each."""
+    ids: dict[str, int] = {}
+    codes = np.array([ids.setdefault(name, len(ids)) for name in names], np.int32)
+    return pa.DictionaryArray.from_arrays(codes.repeat(np.diff(firsts)), pa.array(list(ids), pa.string()), safe=False)
+
+
+def _table(
+    layout: Layout,
+    begin: int,
+    end: int,
+    firsts: list[int],
+    gather: Callable[[int, int], Tokens],
+    file_schema: pa.Schema,
+) -> pa.Table:
+    """That range of the layout's segments, less their request ids."""
+    rows, lengths = np.array(firsts[begin:end], np.int32), np.diff(firsts[begin : end + 1])
+    shifts = (layout.starts[begin:end] - rows).astype(np.int32)
+    tokens = gather(begin, end)
+    columns = [
+        rows.repeat(lengths),
+        np.arange(firsts[begin], firsts[end], dtype=np.int32) + shifts.repeat(lengths),
+        *_nullable([tokens.token_id], tokens.token_id != UNKNOWN),
+        *_nullable([tokens.logprob], ~np.isnan(tokens.logprob)),
+        *_nullable([tokens.policy_version], tokens.policy_version != UNKNOWN),
+        *_nullable(list(tokens.words), tokens.valid),
+    ]
+    return pa.table(columns, schema=file_schema.remove(0))
 
 
 def _nullable(columns: list[NDArray[Any]], present: NDArray[np.bool_]) -> list[pa.Array]:

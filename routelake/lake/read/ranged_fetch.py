@@ -15,7 +15,7 @@ from routelake.lake.catalog.parquet_files import ParquetFiles
 from routelake.lake.format import parquet
 from routelake.lake.format.footer import Footer
 from routelake.lake.format.hot_objects import Record
-from routelake.lake.format.token_file import ROW_GROUP_TOKENS, TokenFile
+from routelake.lake.format.token_file import ROW_GROUP_TOKENS, TokenFile, row_groups_for
 from routelake.lake.read.hot_pieces import fill_from_tier
 from routelake.lake.read.piece import Piece, distribute
 from routelake.lake.store import MissingObjectError, Store
@@ -25,7 +25,7 @@ __all__ = ["Fetcher", "Piece", "files_of"]
 
 _JOB_BYTES = 4 << 20  # what one thread fetches before it decodes
 _DECODED_VALUES = 1 << 19  # at a time. Fewer are mostly Python's overhead, and more leave the cache.
-_FOOTER_BYTES = 62  # for one column of one row group, about
+_FOOTER_HEAD, _SCHEMA_BYTES, _FOOTER_BYTES = 200, 16, 62  # about: once, for a column, and for it in each row group
 _OTHER_COLUMNS = 6  # beside the layers' words
 _ALL_ROWS = range(2**63 - 1)
 
@@ -114,8 +114,9 @@ def _is_mostly_wanted(file: TokenFile, pieces: list[Piece], num_words: int) -> b
     for row, count in sorted(stretches):
         rows, reached = rows + max(row + count - max(row, reached), 0), max(row + count, reached)
     length = sum(count for _, count in stretches) / sum(stretches.values())
-    in_a_group = max(length / max(length // ROW_GROUP_TOKENS, 1), ROW_GROUP_TOKENS)
-    row_groups = file.footer_size / (_FOOTER_BYTES * (num_words + _OTHER_COLUMNS))
+    in_a_group = max(length / row_groups_for(int(length)), ROW_GROUP_TOKENS)
+    columns = num_words + _OTHER_COLUMNS
+    row_groups = (file.footer_size - _FOOTER_HEAD - _SCHEMA_BYTES * columns) / (_FOOTER_BYTES * columns)
     return math.ceil(rows / in_a_group) >= 0.75 * row_groups
 
 

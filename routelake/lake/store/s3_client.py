@@ -7,6 +7,7 @@ import hmac
 import os
 from contextlib import suppress
 from datetime import datetime
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -103,11 +104,11 @@ def _loader() -> Any:
 
 
 def _parse_time(text: str) -> datetime:
-    """botocore's own parser takes any format, and with that most of the time of a listing."""
+    """As in XML, or as in a header. botocore's own parser takes any format, and with that most of a listing's time."""
     from botocore.utils import parse_timestamp
 
     try:
-        return datetime.fromisoformat(text)
+        return parsedate_to_datetime(text) if text.endswith("GMT") else datetime.fromisoformat(text)
     except ValueError:
         return parse_timestamp(text)
 

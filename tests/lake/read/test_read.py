@@ -143,3 +143,13 @@ def test_a_get_that_waits_rides_out_an_outage_and_names_one_that_lasts(tmp_path)
         assert run.get("a", timeout=30).complete
     with outage(lake), pytest.raises(routelake.StorageError, match="down"):
         run.get("a", timeout=0.05)
+
+
+@pytest.mark.parametrize("num_layers", [1, 3, 24, 94])
+def test_a_file_of_one_row_group_comes_with_its_footer_in_one_call(s3_url, num_layers):
+    lake = routelake.Lake(s3_url)
+    run = lake.create_run("run", ModelShape(num_layers, 32, 8))
+    put(run, "a", 100)
+    with calls_to(lake) as calls:
+        run.get("a")
+    assert sum(key.startswith("tokens/") for _, key, _ in calls) == 1
