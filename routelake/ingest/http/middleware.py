@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from routelake import validation
+from routelake.engine_log import log_through
 from routelake.errors import InputError, RouteLakeError
 from routelake.ingest.engines.choice import member
 from routelake.ingest.http.asgi import (
@@ -134,7 +135,8 @@ class RoutingMiddleware:
         """At start-up; or with the first reply, under a server that sends no lifespan events."""
         async with self._opening:
             if self._storer is None:
-                _join_vllms_log()
+                if (vllm := logging.getLogger("vllm")).handlers:
+                    log_through(vllm)
                 self._storer = await asyncio.to_thread(self._new_storer, member(scope, "app", "state", "args", "model"))
             return self._storer
 
@@ -164,14 +166,6 @@ class RoutingMiddleware:
                 read_shape(served_model)
                 model = served_model
         return ReplyStorer(open_run(lake, name, model, "set ROUTELAKE_MODEL"), **options)
-
-
-def _join_vllms_log() -> None:
-    """vLLM's server raises the root logger and its handlers to ERROR, and writes its own lines through others."""
-    if handlers := logging.getLogger("vllm").handlers:
-        logger.setLevel(logger.level or logging.WARNING)
-        if not logger.handlers:
-            logger.handlers, logger.propagate = list(handlers), False
 
 
 def _number(name: str, text: str) -> float:

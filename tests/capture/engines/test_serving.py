@@ -6,10 +6,11 @@ import pytest
 
 import routelake
 from routelake.capture import control
-from routelake.capture.engines.serving.guard import Guard, log_through
+from routelake.capture.engines.serving.guard import Guard
 from routelake.capture.engines.serving.metrics import total
 from routelake.capture.engines.serving.options import Options
 from routelake.capture.engines.serving.tags import Tags, version_number
+from routelake.engine_log import log_through
 from routelake.errors import InputError
 
 SHAPE = routelake.ModelShape(2, 8, 2)

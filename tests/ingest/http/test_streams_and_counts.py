@@ -63,9 +63,8 @@ def test_warnings_reach_vllms_log_though_it_mutes_the_root_logger(run, caplog, m
     lines, handler, ours = [], logging.Handler(), logging.getLogger("routelake")
     handler.emit = lambda record: lines.append(record.getMessage())
     monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [handler])
-    for name, value in {"handlers": [], "propagate": True, "level": logging.NOTSET}.items():
-        monkeypatch.setattr(ours, name, value)
-    with caplog.at_level(logging.ERROR):
+    monkeypatch.setattr(ours, "parent", ours.parent)
+    with caplog.at_level(logging.ERROR), caplog.at_level(logging.INFO, "vllm"):
         ask(run, {"choices": [{"routed_experts": None}]})
     assert len(lines) == 1 and "--enable-return-routed-experts" in lines[0]
 

@@ -1,4 +1,4 @@
-"""Keeping our errors out of an engine, and getting our warnings into its log."""
+"""Keeping our errors out of an engine."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -29,13 +29,3 @@ class Guard:
         if (doing, type(error)) not in self._logged:
             self._logged.add((doing, type(error)))
             logger.error("routelake failed while %s (see its metrics for later errors)", doing, exc_info=error)
-
-
-def log_through(engine_logger: logging.Logger) -> None:
-    """Show our warnings where the engine shows its own. vLLM lets only errors through the root logger."""
-    ours = logging.getLogger("routelake")
-    ours.parent = engine_logger
-    ours.setLevel(ours.level)  # which clears the cached answers of `isEnabledFor`
-    for name, each in logging.root.manager.loggerDict.items():
-        if name.partition(".")[0] == "routelake" and isinstance(each, logging.Logger):
-            each.disabled = False

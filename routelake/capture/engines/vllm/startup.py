@@ -11,12 +11,12 @@ from vllm import envs
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from routelake.capture.engines.serving.guard import log_through
 from routelake.capture.engines.serving.options import Options
 from routelake.capture.engines.vllm import internals
 from routelake.capture.engines.vllm.front_end import FrontEnd
 from routelake.capture.engines.vllm.scheduler import SchedulerTap
 from routelake.capture.engines.vllm.worker import WorkerTap, device_bytes
+from routelake.engine_log import log_through
 from routelake.errors import InputError
 from routelake.lake.shape import ModelShape
 from routelake.models.config import read_shape

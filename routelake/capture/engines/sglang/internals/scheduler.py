@@ -16,7 +16,6 @@ from sglang.srt.layers.moe.utils import is_moe_input_scattered_across_dp_ranks
 from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
 from sglang.srt.utils.common import TypeBasedDispatcher
 
-from routelake.capture.engines.serving.guard import log_through
 from routelake.capture.engines.serving.options import Options
 from routelake.capture.engines.serving.recording import Recording
 from routelake.capture.engines.sglang import keys, start
@@ -24,6 +23,7 @@ from routelake.capture.engines.sglang.commands import Commands, publish_metrics
 from routelake.capture.engines.sglang.internals.common import HOOKS, Answer, Command, Hook, around, shape_of
 from routelake.capture.engines.sglang.mirror import SILENT, CacheMirror
 from routelake.capture.request import Request
+from routelake.engine_log import log_through
 from routelake.errors import InputError
 
 _CLOSE_SECONDS = 10  # of the 15 that SGLang gives a scheduler to stop
