@@ -5,6 +5,7 @@ every lock as it is, but not the thread that would have released it.
 """
 
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_THREADS = 16
+_LOT = 32
 
 # For the environment of our own processes, in which rows come and go in pieces of megabytes. By default glibc hands
 # each piece back, and the next is faulted in anew.
@@ -101,6 +103,12 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], thre
         with ThreadPoolExecutor(min(threads, len(items)), "routelake") as pool:
             return _map_in(pool, function, items)
     return [function(item) for item in items]
+
+
+def in_lots(items: Sequence[Item], threads: int) -> list[Sequence[Item]]:
+    """Neighbours together, in enough lots to keep so many threads busy. Each hand-over is a fight for the GIL."""
+    size = min(math.ceil(len(items) / (2 * threads)), _LOT) or 1
+    return [items[first : first + size] for first in range(0, len(items), size)]
 
 
 def _map_in(pool: ThreadPoolExecutor, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -3,9 +3,10 @@
 import logging
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import pyarrow.compute as pc
@@ -25,11 +26,12 @@ from routelake.lake.format.manifest import Manifest
 from routelake.lake.format.timeline import Timeline
 from routelake.lake.store import MissingObjectError, Store
 from routelake.lake.store.hot_client import hot_client
-from routelake.lake.threads import MAX_THREADS, PerProcess, new_lock, parallel_map
+from routelake.lake.threads import MAX_THREADS, PerProcess, in_lots, map_on_cores, new_lock, parallel_map
 
 logger = logging.getLogger("routelake")
 
 _COMMITS_AT_ONCE = 32  # under a limit
+_DECODERS = 4  # threads. Entries pin memory in the heap of each.
 
 
 class Catalog:
@@ -210,11 +212,8 @@ class Catalog:
             found = [key for listing in parallel_map(list_writer, writers) for key in listing]
         return dict(filter(None, map(keys.parse_commit, found)))
 
-    def _read_commits(self, commit_ids: list[tuple[str, int]], last: Mapping[str, int]) -> Iterator[Commit | None]:
-        """Each commit, or None if it does not count yet. It is decoded when asked for, and on this thread: many
-        threads' entries would pin memory in each one's heap.
-        """
-
+    def _read_commits(self, commit_ids: list[tuple[str, int]], last: Mapping[str, int]) -> Iterable[Commit | None]:
+        """Each commit, or None if it does not count yet. A few, as under a limit, are decoded when asked for."""
         copies = self._hot_copies(commit_ids)
 
         def fetch(place: tuple[str, int]) -> bytes | None:
@@ -225,18 +224,24 @@ class Catalog:
                     raise
                 return None  # its marker comes first
 
-        for place, data in zip(commit_ids, parallel_map(fetch, commit_ids), strict=True):
+        def decode(fetched: tuple[tuple[str, int], bytes | None]) -> Commit | None:
+            place, data = fetched
             key = self._keys.commit(*place)
             if data is None:
-                yield None
-                continue
+                return None
             if place[1] == last[place[0]] and is_unfinished(self._store, data):
                 if not exists(self._store, self._keys.seal(*place)):
                     self._warn_once(key)
-                    yield None
-                    continue
+                    return None
                 data = self._store.get(key)  # its put has returned, so if it is not whole now, it is damaged
-            yield commit.decode(*place, data, self._store.locate(key))
+            return commit.decode(*place, data, self._store.locate(key))
+
+        fetched = parallel_map(lambda lot: list(map(fetch, lot)), in_lots(commit_ids, MAX_THREADS))
+        files = list(zip(commit_ids, chain.from_iterable(fetched), strict=True))
+        if len(files) <= _COMMITS_AT_ONCE:
+            return map(decode, files)
+        decoded = map_on_cores(lambda lot: list(map(decode, lot)), in_lots(files, _DECODERS), _DECODERS)
+        return chain.from_iterable(decoded)
 
     def _hot_copies(self, commit_ids: list[tuple[str, int]]) -> dict[tuple[str, int], bytes]:
         if not (self.takes_hot_copies and self._store.hot_tier and self.manifest.format_version > 1):

@@ -12,9 +12,7 @@ from routelake.lake.format.commit import Kind, among, of_kind
 from routelake.lake.format.timeline import Timeline
 
 _REWOUND = [Kind.SEGMENT.value, Kind.ANNOTATION.value, Kind.METRIC.value]
-_WORTH_A_CHUNK = (
-    256  # entries. Shorter tables are quicker to work on once joined, and longer ones are not worth a copy.
-)
+_WORTH_A_CHUNK = 64  # entries. Shorter tables are quicker once joined, and longer ones are not worth the copy.
 
 
 class Entries(NamedTuple):
@@ -33,10 +31,15 @@ def sort_out(tables: list[pa.Table], timeline: Timeline) -> Entries:
     deleted = superseded = commit.EMPTY
     if len(deletes := of_kind(entries, Kind.DELETE)):
         hit = pc.is_in(_ids(entries, commit.ID_COLUMNS), _ids(deletes, commit.TARGET_COLUMNS))
-        entries, deleted = entries.filter(pc.invert(hit)), entries.filter(hit)
+        entries, deleted = _split(entries, hit.to_numpy(zero_copy_only=False))
     if timeline != Timeline() and (hidden := _superseded(entries, timeline)).any():
-        entries, superseded = entries.filter(~hidden), entries.filter(hidden)
+        entries, superseded = _split(entries, hidden)
     return Entries(entries, deleted, superseded)
+
+
+def _split(entries: pa.Table, chosen: NDArray[np.bool_]) -> tuple[pa.Table, pa.Table]:
+    """The others, and the chosen. A filter would take a call for each column of each commit."""
+    return entries.take(np.flatnonzero(~chosen)), entries.take(np.flatnonzero(chosen))
 
 
 def _ids(entries: pa.Table, columns: list[str]) -> pa.Array:
