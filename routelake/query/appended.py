@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from routelake.lake.format.commit import Kind, among, of_kind
 from routelake.lake.internal import LiveRollups, Snapshot, empty_snapshot
 from routelake.query.file_cache import FileCache
-from routelake.query.load_sums import RollupFile
+from routelake.query.rollup_shares import RollupFile
 
 Value = TypeVar("Value")
 

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from routelake.lake.format.parquet import TIME
-from routelake.query.load_sums import MEASURES, NONE, CellFilter, Period
+from routelake.query.load_sums import MEASURES
+from routelake.query.rollup_shares import NONE, CellFilter, Period
 from routelake.query.tables import RunTables
 
 _COUNTED = {"attempt": pa.int32(), "dead_experts": pa.int64(), "hot_experts": pa.int64()}

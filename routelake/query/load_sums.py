@@ -3,16 +3,15 @@
 Shapes: P periods, L MoE layers, E experts.
 """
 
-import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from cachetools import LRUCache, cachedmethod
 from numpy.typing import NDArray
@@ -20,62 +19,20 @@ from numpy.typing import NDArray
 from routelake.lake.format import parquet
 from routelake.lake.internal import Snapshot
 from routelake.lake.store.files import FolderStore
-from routelake.lake.threads import MAX_THREADS, num_cores, one_core, parallel_map
+from routelake.lake.threads import MAX_THREADS, in_lots, num_cores, parallel_map
+from routelake.query.rollup_shares import MINUTES, NONE, CellFilter, Counts, Period, RollupFile, Share, shares_of
 
-Counts = NDArray[np.integer[Any]]
-Period = tuple[int, int]  # a step and the first minute of a stretch of time, each NONE where it does not apply
-
-NONE = -1
-MINUTES = {"minute": 1, "hour": 60}
 MEASURES = ("attempt", "picks", "max_vio", "cv", "entropy", "dead_experts", "hot_experts")
 
 _CACHED_BYTES = 512 << 20
 _CACHED_FILTERS, _CACHED_ANSWERS = 16, 4
-_DECODED_AT_ONCE, _MEASURED_AT_ONCE = 1 << 18, 1 << 15  # counts
-
-
-@dataclass(frozen=True)
-class CellFilter:
-    """The macros' filters, less the steps. Times are in microseconds since 1970."""
-
-    phase: str | None = None
-    labels: tuple[tuple[str, str | None], ...] = ()
-    cached: bool | None = None
-    source: str | None = None
-    policy_version: float | None = None
-    since: int | None = None
-    until: int | None = None
-    minutes: int | None = None  # cut all load into such stretches. Else only load without a step is cut, into hours.
-
-    @property
-    def equal(self) -> dict[str, Any]:
-        """The columns that must have a value."""
-        values = {name: getattr(self, name) for name in ("phase", "cached", "source", "policy_version")}
-        return {name: value for name, value in values.items() if value is not None}
-
-    @property
-    def columns(self) -> set[str]:
-        """Those of a rollup that a sum under this filter reads."""
-        return {"step", "attempt", "captured_at", "tokens", *self.equal, *["labels"] * bool(self.labels)}
-
-
-class RollupFile(NamedTuple):
-    identity: Hashable  # equal where the counts are
-    read: Callable[[], bytes]
-
-
-class _Share(NamedTuple):
-    """What one file has of one period."""
-
-    identity: Hashable  # the file's, and the period
-    attempt: int
-    counts: Counts  # [L, E]
+_MEASURED_AT_ONCE = 1 << 15  # counts
 
 
 class _Sums(NamedTuple):
     """The files that have been summed under one filter."""
 
-    shares: dict[Hashable, dict[Period, _Share]]  # by the file's identity
+    shares: dict[Hashable, dict[Period, Share]]  # by the file's identity
     nbytes: int
 
 
@@ -129,7 +86,7 @@ class LoadSums:
 
         `per` is "step", "minute", "hour", or "period": the step, and the hour where there is none.
         """
-        periods: dict[Period, list[_Share]] = defaultdict(list)
+        periods: dict[Period, list[Share]] = defaultdict(list)
         for (step, minute), shares in self._shares(replace(wanted, minutes=MINUTES.get(per)), steps).items():
             periods[NONE if per in MINUTES else step, NONE if per == "step" else minute] += shares
         with self._remembered.lock:
@@ -174,7 +131,7 @@ class LoadSums:
         return list({file.identity: file for step in steps for file in self._files_by_step.get(step, ())}.values())
 
     @_answered_once
-    def _shares(self, wanted: CellFilter, steps: Collection[int]) -> dict[Period, list[_Share]]:
+    def _shares(self, wanted: CellFilter, steps: Collection[int]) -> dict[Period, list[Share]]:
         files = self._files(steps)
         with self._remembered.lock:  # throughout, since a page's charts ask for the same files at once
             known = self._summed(wanted, files)
@@ -185,57 +142,18 @@ class LoadSums:
                     shares[period].append(share)
         return shares
 
-    def _summed(self, wanted: CellFilter, files: list[RollupFile]) -> dict[Hashable, dict[Period, _Share]]:
+    def _summed(self, wanted: CellFilter, files: list[RollupFile]) -> dict[Hashable, dict[Period, Share]]:
         """It forgets the files that this snapshot does not have."""
         known, _ = self._remembered.sums.get(wanted, ({}, 0))
         if new := [file for file in files if file.identity not in known]:
-            found = parallel_map(partial(self._sum_file, wanted), new, self._threads)
+            lots = in_lots(new, self._threads)
+            found = chain.from_iterable(parallel_map(partial(shares_of, self._shape, wanted), lots, self._threads))
             known = {file.identity: known[file.identity] for file in self._files(self.steps) if file.identity in known}
             known |= {file.identity: shares for file, shares in zip(new, found, strict=True)}
             num_shares = len(known) + sum(map(len, known.values()))
             share_bytes = 4 * self._shape.num_moe_layers * self._shape.num_experts + 500
             self._remembered.sums[wanted] = _Sums(known, num_shares * share_bytes)
         return known
-
-    def _sum_file(self, wanted: CellFilter, file: RollupFile) -> dict[Period, _Share]:
-        data, shape = file.read(), (self._shape.num_moe_layers, self._shape.num_experts)
-        # A little at a time: to touch new memory for a whole file costs more than to decode it.
-        rows_at_once = max(_DECODED_AT_ONCE // math.prod(shape), 1) * shape[0]
-        shares: dict[Period, _Share] = {}
-        with one_core():
-            reader, columns = parquet.open_columns(data, wanted.columns)
-            for rows in reader.iter_batches(rows_at_once, range(reader.num_row_groups), columns, use_threads=False):
-                counts = rows["tokens"].flatten().to_numpy().reshape(-1, *shape)
-                attempts = parquet.filled(rows["attempt"], 0)[:: shape[0]].tolist()
-                for period, cells in _passing(rows, shape[0], wanted).items():
-                    load, attempt = counts[cells].sum(axis=0), max(attempts[cell] for cell in cells)
-                    if earlier := shares.get(period):
-                        load, attempt = load + earlier.counts, max(attempt, earlier.attempt)
-                    load = load.astype(np.int32) if load.max() < 2**31 else load
-                    shares[period] = _Share((file.identity, period), attempt, load)
-        return shares
-
-
-def _passing(rows: pa.RecordBatch, num_layers: int, wanted: CellFilter) -> dict[Period, list[int]]:
-    """The numbers of the cells that pass, by period. A cell has a row for each layer."""
-    steps = parquet.filled(rows["step"], NONE)[::num_layers]
-    times = rows["captured_at"].to_numpy().view(np.int64)[::num_layers]
-    tests = [pc.equal(rows[name], value) for name, value in wanted.equal.items()]
-    for name, value in wanted.labels:
-        tests.append(pc.equal(pc.map_lookup(rows["labels"], pa.scalar(name), "first"), pa.scalar(value, pa.string())))
-    passes = np.ones(len(steps), bool)
-    for test in tests:
-        passes &= test.fill_null(False).to_numpy(zero_copy_only=False)[::num_layers]
-    if wanted.since is not None:
-        passes &= times >= wanted.since
-    if wanted.until is not None:
-        passes &= times < wanted.until
-    width, by_period = wanted.minutes or MINUTES["hour"], defaultdict(list)
-    for cell, step, time in zip(
-        np.flatnonzero(passes).tolist(), steps[passes].tolist(), times[passes].tolist(), strict=True
-    ):
-        by_period[step, time // 60_000_000 // width * width if step == NONE or wanted.minutes else NONE].append(cell)
-    return by_period
 
 
 def _labels(file: RollupFile) -> set[tuple[str, str]]:
@@ -244,14 +162,14 @@ def _labels(file: RollupFile) -> set[tuple[str, str]]:
     return {pair for labels in cells["labels"].to_pylist() for pair in labels}
 
 
-def _sum(shares: list[_Share]) -> Counts:
+def _sum(shares: list[Share]) -> Counts:
     total = shares[0].counts.astype(np.int64)
     for share in shares[1:]:
         total += share.counts
     return total
 
 
-def _measure(periods: list[list[_Share]]) -> NDArray[np.float64]:
+def _measure(periods: list[list[Share]]) -> NDArray[np.float64]:
     """[P, L, M], as the aggregates of sql/load.sql define them."""
     load = np.array([shares[0].counts if len(shares) == 1 else _sum(shares) for shares in periods], np.float64)
     picks = load.sum(axis=2)

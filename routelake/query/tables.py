@@ -17,7 +17,8 @@ from routelake.query import appended, conflicts, life, request_rows, tallies, to
 from routelake.query.bridge import Listing, Source, in_memory
 from routelake.query.carried import Carried
 from routelake.query.file_cache import FileCache
-from routelake.query.load_sums import NONE, LoadSums, Remembered, RollupFile
+from routelake.query.load_sums import LoadSums, Remembered
+from routelake.query.rollup_shares import NONE, RollupFile
 
 CATALOG_TABLES = (
     *("totals", "requests", "segments", "spans", "gaps", "rollups", "expired_steps", "tallies", "arrivals"),
@@ -204,7 +205,7 @@ def encode(table: pa.Table, readable: bool = True) -> memoryview:
     table = table.append_column("readable", pa.repeat(readable, len(table)))
     sink = pa.BufferOutputStream()
     options = {"compression": "none", "use_dictionary": False, "store_schema": False, "write_statistics": readable}
-    pq.write_table(table, sink, _ROW_GROUP, **options)
+    pq.write_table(table, sink, _ROW_GROUP, write_batch_size=_ROW_GROUP, **options)
     return memoryview(sink.getvalue())
 
 

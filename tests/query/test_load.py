@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import routelake
+from tests.lake.common import SHAPE, rows, tokens
 from tests.query import granite
 
 FILTERS = [
@@ -176,3 +177,21 @@ def test_entropy_takes_loads_that_are_not_whole_numbers(numbers):
     shares = granite.load()[1] / granite.load()[1].sum()
     query = "SELECT load_entropy(tokens), load_entropy(ratio) FROM expert_totals('grpo') WHERE layer = 1"
     assert_allclose(numbers(query), [[-(shares * np.log(np.where(shares > 0, shares, 1))).sum()] * 2])
+
+
+@pytest.mark.parametrize("cells_at_once", [1, 3, 1000])
+def test_many_small_rollups_and_one_large_give_each_step_its_own_load(tmp_path, monkeypatch, cells_at_once):
+    monkeypatch.setattr("routelake.query.rollup_shares._DECODED_AT_ONCE", cells_at_once * 3 * 8)
+    run = routelake.Lake(tmp_path).create_run("r", SHAPE, buckets=1)
+    load = np.zeros((7, 3, 8), int)
+    with run.writer() as writer:
+        for number in range(40):
+            experts = rows(30, seed=number)
+            writer.append(f"q{number}", tokens(31), experts, step=number % 7, prompt_tokens=number % 9)
+            writer.flush()
+            load[number % 7] += (experts[..., None] == np.arange(8)).sum(axis=(0, 2)) * (number != 11)
+    run.delete(["q11"])
+    for _ in ("in commits", "compacted"):
+        found = routelake.connect(tmp_path).sql("FROM layer_balance ORDER BY step, layer").fetchall()
+        assert_allclose([row[3:8] for row in found], balance(load))
+        run.compact()

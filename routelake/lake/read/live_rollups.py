@@ -128,7 +128,8 @@ class LiveRollups:
             np.flatnonzero(np.bincount(spans.segment[counts & spans.routed]))
         )
         pairs = [(file.key, step) for file in checkpointed for step in file.steps]
-        pairs += zip(*counted.to_pydict().values(), strict=True)
+        distinct = counted.group_by(_STEPS.names, use_threads=False).aggregate([])
+        pairs += zip(*distinct.to_pydict().values(), strict=True)
         self.steps: pa.Table = pa.Table.from_pylist(
             [dict(zip(_STEPS.names, pair, strict=True)) for pair in dict.fromkeys(pairs)], _STEPS
         )
