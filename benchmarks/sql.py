@@ -65,21 +65,30 @@ VERIFIED = {
 }
 
 
-def against(ours: Callable[[], list], baseline: Callable[[], list], repeats: int = REPEATS, same: bool = True) -> dict:
-    """The medians of both sides' seconds, by the clock and of CPU in all threads."""
-    times: list[list[tuple[float, float]]] = [[], []]
-    for _ in range(repeats):
+def in_turns(sides: list[Callable[[], list]], repeats: int = REPEATS, same: bool = True) -> np.ndarray:
+    """Seconds by the clock and of CPU in all threads: [sides, 2, repeats]."""
+    times = np.empty((len(sides), 2, repeats))
+    for repeat in range(repeats):
         answers = []
-        for ask, taken in zip((ours, baseline), times, strict=True):
+        for side, ask in enumerate(sides):
             began = time.perf_counter(), time.process_time()
             answers.append(ask())
-            taken.append((time.perf_counter() - began[0], time.process_time() - began[1]))
+            times[side, :, repeat] = time.perf_counter() - began[0], time.process_time() - began[1]
         assert answers[0]
-        if same:
-            np.testing.assert_allclose(*(np.array(answer, float) for answer in answers))
-    (seconds, cpu), (base_seconds, base_cpu) = (map(statistics.median, zip(*taken, strict=True)) for taken in times)
-    ratios = {"ratio": seconds / base_seconds, "cpu_ratio": cpu / base_cpu}
-    return {"seconds": seconds, "baseline": base_seconds, "cpu": cpu, "baseline_cpu": base_cpu} | ratios
+        for answer in answers[1:] if same else ():
+            np.testing.assert_allclose(np.array(answer, float), np.array(answers[0], float))
+    return times
+
+
+def compared(first: np.ndarray, second: np.ndarray, names: tuple[str, str] = ("seconds", "baseline")) -> dict:
+    """The medians of two sides' times, and the first over the second, round by round."""
+    medians = dict(zip(names, np.median([first[0], second[0]], axis=1).tolist(), strict=True))
+    clock, cpu = (first / second).tolist()
+    return medians | common.spread(clock) | {"cpu_ratio": statistics.median(cpu)}
+
+
+def against(ours: Callable[[], list], baseline: Callable[[], list], repeats: int = REPEATS, same: bool = True) -> dict:
+    return compared(*in_turns([ours, baseline], repeats, same))
 
 
 def ask_lake(path: Path | str, query: str) -> list:
@@ -140,16 +149,16 @@ def verification(folder: Path) -> list[dict]:
 
 
 def uncompacted(folder: Path) -> list[dict]:
-    """The scan takes 20 seconds, so it is timed once for each lake, between timings of ours."""
-    lists, *lakes = sql_data.prepare(folder, "lists.parquet", "resent-10", "resent-10-no-deletes")
-    scan, rows = partial(ask_plain, LIKE_FOR_LIKE["heatmap by a scan"][1], lists=lists), []
-    for lake in lakes:
-        ours = partial(ask_lake, lake, HEATMAP)
-        ours()
-        once, again = against(ours, scan, 1), against(ours, ours, 3)
-        row = {"lake": lake.name} | once | {name: again[name] for name in ("seconds", "cpu")}
-        rows.append(row | {"ratio": row["baseline"] / row["seconds"], "cpu_ratio": row["baseline_cpu"] / row["cpu"]})
-    return rows
+    """The ratio is the scan's time over ours. A round has one scan, and the median of three timings of each lake."""
+    lists, *lakes = sql_data.prepare(folder, "lists.parquet", "resent-10-no-deletes", "resent-10")
+    scan = partial(ask_plain, LIKE_FOR_LIKE["heatmap by a scan"][1], lists=lists)
+    ours = [partial(ask_lake, lake, HEATMAP) for lake in lakes]
+    ours[0]()  # the imports, and the parsing of our SQL
+    scans, *times = in_turns([scan, *ours * 3], 3)
+    return [
+        {"lake": lake.name} | compared(scans, np.median(times[number :: len(lakes)], axis=0), ("baseline", "seconds"))
+        for number, lake in enumerate(lakes)
+    ]
 
 
 def upkeep(folder: Path) -> list[dict]:

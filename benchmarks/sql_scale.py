@@ -22,7 +22,7 @@ import numpy as np
 
 import routelake
 from benchmarks import common
-from benchmarks.sql import BALANCE, HEATMAP, ask_lake
+from benchmarks.sql import BALANCE, HEATMAP, ask_lake, compared
 from benchmarks.sql_data import RUN, written
 from routelake.dashboard import queries
 from routelake.dashboard.charts import Charts
@@ -33,7 +33,7 @@ from routelake.lake.upkeep.passes import RunUpkeep, Settings
 from routelake.lake.upkeep.retention import Retention
 from routelake.query import results
 
-REPEATS = 5
+REPEATS = 9
 STEPS, TOKENS_PER_STEP, REQUESTS_PER_STEP = 1000, 1_000_000, 64
 MAX_COLUMNS = 200  # as in the dashboard's timeline.js
 # What each page asks for at a refresh.
@@ -98,7 +98,8 @@ def ask_alone(path: Path, query: str) -> dict:
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
     return {
         "seconds": statistics.median(seconds),
-        "worst": max(seconds),
+        "lowest": min(seconds),
+        "highest": max(seconds),
         "cpu": statistics.median(cpu),
         "peak_mb": peak,
     }
@@ -155,19 +156,8 @@ def refresh(folder: Path) -> list[dict]:
         with tempfile.TemporaryDirectory(dir=folder) as copies:
             pages = [Page(lake, Path(copies) / str(steps), steps, tended, PAGES[page]) for steps, lake in lakes.items()]
             times = np.array([[each.after_a_step(trace) for each in pages] for _ in range(REPEATS)])
-        (short, short_cpu), (long, long_cpu) = np.median(times, axis=0).tolist()
-        ratios = {"ratio": long / short, "cpu_ratio": long_cpu / short_cpu}
-        found.append(
-            {
-                "lake": name,
-                "page": page,
-                "at_100": short,
-                "at_1000": long,
-                "cpu_at_100": short_cpu,
-                "cpu_at_1000": long_cpu,
-            }
-            | ratios
-        )
+        short, long = times.transpose(1, 2, 0)
+        found.append({"lake": name, "page": page} | compared(long, short, ("at_1000", "at_100")))
     return found
 
 
