@@ -34,7 +34,8 @@ _SORTED_BY += ["tokens", "missing_tokens", "expert_tokens"]
 _DEFAULTS = {"by": "step", "limit": "200", "offset": "0", "stride": "1"}
 _MAX_PAGE = 1000
 _PARAMETER = re.compile(r"\$(\w+)")
-_OPTIONAL_ARGUMENTS = ("step_a", "step_b", "only_layer")  # of a macro, which then takes all
+_TIMES_OF_SIDES = ("since_a", "until_a", "since_b", "until_b")
+_OPTIONAL_ARGUMENTS = ("step_a", "step_b", *_TIMES_OF_SIDES, "only_layer")  # of a macro, which then takes all
 _OF_SEGMENTS = {"expert", "gap_step", "source"}  # the filters of requests that take more than a row for each
 MAX_CANDIDATES = 50_000
 
@@ -160,7 +161,7 @@ _PARSERS: dict[str, Callable[[str, str], Value]] = {
     **dict.fromkeys(("layer", "only_layer", "expert", "ranks", "slots", "start", "stop", "offset"), _whole),
     **dict.fromkeys(("min_missing", "token_id", "min_tokens", "max_tokens"), _whole),
     **dict.fromkeys(("min_reward", "max_reward"), _real),
-    **dict.fromkeys(("since", "until"), _time),
+    **dict.fromkeys(("since", "until", *_TIMES_OF_SIDES), _time),
     "limit": _page_size,
     "by": _one_of(*_PERIODS),
     "sort": _one_of(*_SORTED_BY, prefix="-"),

@@ -141,6 +141,16 @@ def test_a_serving_run_goes_by_time_and_says_since_when(tab, troubled_url):
     expect(tab.column("requests")).to_have_text(["q5"])
 
 
+def test_a_serving_runs_first_hour_stands_against_its_newest(tab, troubled_url):
+    tab.open(troubled_url, page="compare", run="serving")
+    assert tab.plotted("difference", "z") == [[7, *[-1] * 7], [0] * 8]
+    one_of_eight = (np.log(16 / 9) + np.log(2 / 9) / 8 + np.log(2) * 7 / 8) / 2  # against an even load
+    np.testing.assert_allclose(tab.plotted("drift", "y"), [one_of_eight, 0], atol=1e-9)
+    expect(tab.page.get_by_label("Step A")).to_be_hidden()
+    tab.card("moved_experts").get_by_role("link", name="8.00×").click()
+    expect(tab.column("requests")).to_have_text(["q6", "q7"])
+
+
 def test_the_what_if_saves_the_map_that_it_shows(tab, granite_url):
     tab.open(granite_url, page="placement", run="grpo", slots=40, layer=3)
     expect(tab.card("placement")).to_contain_text("Fitted to steps 0-2, and judged on step 3")

@@ -18,7 +18,7 @@ export const numberField = (title, name, placeholder, attributes = {}) =>
   field(title, name, { type: "number", min: 0, placeholder, ...attributes }, (input) => input.valueAsNumber);
 
 // People type their own zone's time, and the link holds UTC.
-const timeField = (title, name) =>
+export const timeField = (title, name) =>
   field(title, name, { type: "datetime-local" }, (input) => new Date(input.value).toISOString(), (time) => (Date.parse(time) ? localTime(time).slice(0, 16) : ""));
 
 // A range of steps where the run has steps, and a range of time where it has none. `extent` is a row of that chart.

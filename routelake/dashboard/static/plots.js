@@ -123,7 +123,7 @@ export const uprightLine = (x, tone, name = "mark") => ({
 });
 
 export const colourBar = (given) => ({ thickness: 10, outlinewidth: 0, xpad: 6, ypad: 0, ...given });
-export const diverging = () => ["cold-2", "cold-1", "even", "hot-1", "hot-2"].map((name, n) => [n / 4, colour(name)]);
+const diverging = () => ["cold-2", "cold-1", "even", "hot-1", "hot-2"].map((name, n) => [n / 4, colour(name)]);
 
 // Rows with a `layer`, as a list for each layer from the first to the last. A dense layer's is empty.
 export function byLayer(rows) {

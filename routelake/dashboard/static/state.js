@@ -27,6 +27,8 @@ export function rangeOf(period, by) {
   return { since: since.toISOString(), until: new Date(+since + MILLISECONDS[by]).toISOString() };
 }
 
+export const startOfHour = (time) => new Date(Math.floor(Date.parse(time) / MILLISECONDS.hour) * MILLISECONDS.hour).toISOString();
+
 // A line through one step, minute or hour would be a dot. These `values` take in its neighbours, and it is `marked`.
 export function around(filters) {
   const { by, first_step, last_step, since, until } = filters;

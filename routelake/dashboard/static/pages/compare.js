@@ -1,12 +1,14 @@
-// Two runs, or two steps, side by side.
+// Two runs, two steps or two hours, side by side.
 import { Card, Feed } from "../card.js";
-import { choice, labelOptions, numberField, phaseChoice, runOptions } from "../controls.js";
+import { choice, isStepless, labelOptions, numberField, phaseChoice, runOptions, timeField } from "../controls.js";
 import { colour, colourBar, countAxis, expertMap, plot } from "../plots.js";
-import { cellFilters, change, go } from "../state.js";
-import { decimal, el, link, refill, stepsText, sum, table, whole } from "../ui.js";
+import { cellFilters, change, go, rangeOf, startOfHour } from "../state.js";
+import { decimal, el, link, moment, refill, stepsText, sum, table, whole } from "../ui.js";
 import { differencesPanel } from "./differences.js";
 
 const NO_LOAD = "No routing matches these filters.";
+
+const hasSteps = (extent) => (extent?.last_step ?? null) !== null;
 
 function drawChange(node, rows, onClick) {
   const sizes = rows.map((row) => Math.abs(row.change)).sort((a, b) => a - b);
@@ -38,8 +40,10 @@ function perLayer(node, rows, series, yaxis) {
 }
 
 export function comparePage(run) {
-  const [runA, runB] = ["Run A", "Run B"].map((title) => choice(title, [], { step_a: null, step_b: null, first_step: null }));
+  const [runA, runB] = ["Run A", "Run B"].map((title) => choice(title, [], { step_a: null, step_b: null, first_step: null, hour_a: null, hour_b: null }));
   const [stepA, stepB] = [numberField("Step A", "step_a", "all"), numberField("Step B", "step_b", "all")];
+  const [hourA, hourB] = [timeField("Hour A, from", "hour_a"), timeField("Hour B, from", "hour_b")];
+  hourA.node.hidden = hourB.node.hidden = true;
   const [phase, label, layer] = [phaseChoice(), choice("Label"), numberField("Layer", "layer", "all", { max: run.num_layers - 1 })];
   const height = Math.max(360, 5 * run.moe_layers.length + 50);
   const [mapA, mapB] = [0, 1].map(() => new Card({ chart: "heatmap", note: "Tokens over the layer's mean", height, classes: "span-6", empty: NO_LOAD }));
@@ -48,7 +52,7 @@ export function comparePage(run) {
   const agreement = new Card({ chart: "agreement", title: "Agreement on the same tokens", height: 160, classes: "span-6", empty: "These runs have no request id in common here." });
   const moved = new Card({ chart: "moved_experts", title: "The experts that moved most", note: "A load leads to the requests that make it up", classes: "short", empty: NO_LOAD });
   const differences = differencesPanel();
-  const [labels, steps, otherSteps] = [new Feed(), new Feed(), new Feed()];
+  const [labels, extents, otherExtents] = [new Feed(), new Feed(), new Feed()];
 
   function drawAgreement(rows) {
     const skipped = sum(rows, "skipped") ? `; ${whole(sum(rows, "skipped"))} skipped, as the tokens differ` : "";
@@ -60,37 +64,39 @@ export function comparePage(run) {
   async function update(state, context) {
     const other = context.lake.offered.find(({ name }) => name === (state.other ?? run.name));
     const rowsOf = (feed, chart, { name, version }) => feed.rows(chart, { run: name }, version).then((rows) => rows ?? []);
-    const stepsOf = async (feed, of) => (await rowsOf(feed, "steps", of)).map(({ step }) => step).filter((step) => step !== null);
     const own = { name: run.name, version: context.version };
     const search = location.search;
-    const [labelRows, stepsA, stepsB] = await Promise.all([rowsOf(labels, "labels", own), stepsOf(steps, own), other ? stepsOf(otherSteps, other) : []]);
+    const [labelRows, [a], [b]] = await Promise.all([rowsOf(labels, "labels", own), rowsOf(extents, "extent", own), other ? rowsOf(otherExtents, "extent", other) : []]);
     if (search !== location.search) return;
-    // Until a step is chosen, a run's first step stands against its newest, and two runs meet in the steps that both reach.
-    const stepless = state.step_a === undefined && state.step_b === undefined;
-    if (state.other === undefined || (state.other === run.name && stepless && stepsA.length)) {
-      return change({ other: run.name, step_a: stepsA[0], step_b: stepsA.at(-1), ...state }, true);
-    }
-    const [first_step, last_step] = [Math.max(stepsA[0], stepsB[0], state.first_step ?? 0), Math.min(stepsA.at(-1), stepsB.at(-1))];
-    const shared = stepless && first_step <= last_step ? { first_step, last_step } : {};
+    // Until the reader chooses, a run's first step or hour stands against its newest, and two runs meet in the steps that both reach.
+    const isOpen = ["step_a", "step_b", "hour_a", "hour_b"].every((name) => state[name] === undefined);
+    const ends = hasSteps(a) ? { step_a: a.first_step, step_b: a.last_step } : a?.last_capture && { hour_a: startOfHour(a.first_capture), hour_b: startOfHour(a.last_capture) };
+    if (state.other === undefined || (state.other === run.name && isOpen && ends)) return change({ other: run.name, ...ends, ...state }, true);
+    const [first_step, last_step] = [Math.max(a?.first_step, b?.first_step, state.first_step ?? 0), Math.min(a?.last_step, b?.last_step)];
+    const shared = isOpen && hasSteps(a) && hasSteps(b) && first_step <= last_step ? { first_step, last_step } : {};
+    const hours = [state.hour_a, state.hour_b].map((hour) => (Date.parse(hour) ? rangeOf(hour, "hour") : {}));
+    [stepA.node.hidden, stepB.node.hidden] = [isStepless(a) && !state.step_a, isStepless(b) && !state.step_b];
+    [hourA.node.hidden, hourB.node.hidden] = [!isStepless(a) && !state.hour_a, !isStepless(b) && !state.hour_b];
     runA.show(state, runOptions(context.lake));
     runB.show(state, runOptions(context.lake, "other"));
     label.show(state, labelOptions(state, labelRows));
-    for (const control of [stepA, stepB, phase, layer]) control.show(state);
+    for (const control of [stepA, stepB, hourA, hourB, phase, layer]) control.show(state);
 
     const both = { ...context, version: `${context.version} ${other?.version}` };
     const pair = { run: run.name, other: state.other, ...cellFilters(state) };
-    const atSteps = { ...pair, ...shared, step_a: state.step_a, step_b: state.step_b };
-    const sideFilters = (name, step) => ({ run: name, first_step: step, last_step: step, ...shared, ...cellFilters(state) });
-    const filtersOf = [sideFilters(run.name, state.step_a), sideFilters(state.other, state.step_b)];
+    const times = { since_a: hours[0].since, until_a: hours[0].until, since_b: hours[1].since, until_b: hours[1].until };
+    const atSteps = { ...pair, ...shared, step_a: state.step_a, step_b: state.step_b, ...times };
+    const sideFilters = (name, step, hour) => ({ run: name, first_step: step, last_step: step, ...shared, ...hour, ...cellFilters(state) });
+    const filtersOf = [sideFilters(run.name, state.step_a, hours[0]), sideFilters(state.other, state.step_b, hours[1])];
     const toRequests = (side, { layer, expert }) => ({ page: "requests", ...filtersOf[side], layer, expert, sort: "-expert_tokens" });
-    const side = (card, letter, name, step) => {
-      const range = "first_step" in shared ? stepsText(first_step, last_step) : "all steps";
-      card.title.textContent = `${letter}: ${name}, ${step === undefined ? range : `step ${step}`}`;
-      const onClick = ({ layer, expert }) => go({ page: "run", ...sideFilters(name, step), layer, expert });
-      return card.load(sideFilters(name, step), both, (rows) => expertMap(card.body, rows, { onClick }));
+    const side = (card, letter, filters) => {
+      const ranges = [filters.first_step !== undefined && stepsText(filters.first_step, filters.last_step), filters.since && `the hour from ${moment(filters.since)}`];
+      card.title.textContent = `${letter}: ${filters.run}, ${ranges.filter(Boolean).join(", ") || "all of it"}`;
+      const onClick = ({ layer, expert }) => go({ page: "run", ...filters, layer, expert });
+      return card.load(filters, both, (rows) => expertMap(card.body, rows, { onClick }));
     };
     const bar = { column: "js_divergence", type: "bar", name: "divergence", marker: { color: colour("blue") }, hovertemplate: "%{y:.3g}" };
-    const sides = [side(mapA, "A", run.name, state.step_a), side(mapB, "B", state.other, state.step_b)];
+    const sides = [side(mapA, "A", filtersOf[0]), side(mapB, "B", filtersOf[1])];
     if (other && other.num_experts !== run.num_experts) {
       differences.hide();
       for (const card of [difference, drift, agreement, moved]) card.rest(`A has ${run.num_experts} experts a layer and B has ${other.num_experts}, so they cannot be matched.`);
@@ -105,7 +111,7 @@ export function comparePage(run) {
     if (search !== location.search) return;
 
     // These scan both runs' tokens, so they wait to be asked.
-    const scanned = { ...pair, first_step: state.step_a ?? state.first_step, last_step: state.step_a };
+    const scanned = { ...pair, first_step: state.step_a ?? state.first_step, last_step: state.step_a, ...hours[0] };
     if (state.other === run.name || !state.tokens) differences.hide();
     if (state.other === run.name) agreement.rest("Choose two runs over the same tokens, such as a rollout and its trainer's pass.");
     else if (!state.tokens) agreement.rest(el("button", { onclick: () => change({ tokens: "1" }) }, "Compare token by token"));
@@ -116,6 +122,6 @@ export function comparePage(run) {
   }
 
   const cards = [mapA, mapB, difference, drift, agreement, differences, moved];
-  const bar = el("div", { class: "bar" }, [runA, stepA, runB, stepB, phase, label, layer].map(({ node }) => node));
-  return { nodes: [bar, ...cards.map(({ node }) => node)], parts: [...cards, labels, steps, otherSteps], update };
+  const bar = el("div", { class: "bar" }, [runA, stepA, hourA, runB, stepB, hourB, phase, label, layer].map(({ node }) => node));
+  return { nodes: [bar, ...cards.map(({ node }) => node)], parts: [...cards, labels, extents, otherExtents], update };
 }

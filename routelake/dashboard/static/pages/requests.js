@@ -1,7 +1,7 @@
 // A run's requests. The server filters, sorts and pages them.
 import { Card, Feed } from "../card.js";
 import { choice, labelOptions, numberField, rangeFields, runOptions, textField } from "../controls.js";
-import { change, changed, rangeFilters, rangeOf, toPeers } from "../state.js";
+import { change, changed, rangeFilters, rangeOf, startOfHour, toPeers } from "../state.js";
 import { badge, decimal, el, link, linkIf, moment, plain, refill, renew, table, whole } from "../ui.js";
 
 const PAGE = 50;
@@ -30,7 +30,7 @@ function columnsOf(run, rows, { sort, layer, expert }) {
     any("group_id") && ["Group", "group_id", ({ group_id }) => narrow({ group_id }, group_id)],
     any("episode") && ["Episode", "episode", ({ episode }) => narrow({ episode }, episode)],
     ["Labels", null, labels],
-    ["Status", null, (row) => (row.status === "complete" ? ["complete ", el("span", { class: "muted" }, row.finish_reason)] : badge(row.status, "warn"))],
+    ["Status", null, (row) => (row.status === "complete" ? ["complete", el("span", { class: "muted" }, row.finish_reason && ` (${row.finish_reason})`)] : badge(row.status, "warn"))],
     any("step") && ["Step", "step", ({ step }) => narrow(rangeOf(step, "step"), plain(step)), true],
     ["Captured", "captured_at", (row) => moment(row.captured_at), true],
     ["Tokens", "tokens", (row) => open(row, whole(row.tokens)), true],
@@ -73,7 +73,7 @@ export function requestsPage(run) {
     const chips = Object.entries(named).filter(([name]) => name in state).map(([name, text]) => link(changed({ [name]: null }), `${text} ✕`));
     const isFiltered = Object.keys(cleared).some((name) => name !== "sort" && name in state);
     const hasRange = Object.values(rangeFilters(state)).some((value) => value !== undefined);
-    const newest = extent && (extent.last_step === null ? extent.last_capture && rangeOf(Math.floor(Date.parse(extent.last_capture) / 3_600_000) * 3_600_000, "hour") : rangeOf(extent.last_step, "step"));
+    const newest = extent && (extent.last_step === null ? extent.last_capture && rangeOf(startOfHour(extent.last_capture), "hour") : rangeOf(extent.last_step, "step"));
     const hints = [
       state.expert !== undefined && !usesExpert && "Choose a layer too. ",
       state.status === "conflict" && ["An older conflict that compaction has settled needs a scan. ", link(changed({ status: null, all_conflicts: 1 }), "Scan")],
