@@ -167,6 +167,7 @@ def requests(folder: Path) -> None:
         lake = shutil.copytree(sql_data.written(folder / "million", write_million), Path(copy) / "lake")
         with serve(lake) as url, routelake.Lake(lake).run(sql_data.RUN).writer() as writer:
             assert ask("a new server's first", limit=1)["matches"] == PER_STEP * STEPS
+            ask("then its alerts", "alerts")  # which the server has begun by itself, and which would slow the rest
             for number in range(ROUNDS):
                 for what, values in PAGES.items():
                     ask(what, limit=50 + number, **values)
