@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import signal
-import subprocess
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 
+from tests.capture.engines.processes import process_group
 from tests.s3_server import free_port
 
 PYTHON = os.environ.get("ROUTELAKE_VLLM_PYTHON")
@@ -37,24 +36,8 @@ def environment(**more):
     return settings
 
 
-@contextmanager
 def started(arguments, log, **settings):
-    with open(log, "wb") as output:
-        process = subprocess.Popen(
-            [PYTHON, *map(str, arguments)],
-            env=environment(**settings),
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    try:
-        yield process
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(30)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+    return process_group([PYTHON, *arguments], log, environment(**settings))
 
 
 @contextmanager

@@ -2,10 +2,7 @@
 
 import json
 import os
-import signal
-import subprocess
 import tempfile
-from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +11,7 @@ import pytest
 import tokenizers
 import transformers
 
+from tests.capture.engines.processes import process_group
 from tests.capture.engines.vllm import launch as vllm
 from tests.capture.engines.vllm.models import save_model
 from tests.cluster.ray_cluster import SETTINGS as RAY_SETTINGS
@@ -32,7 +30,7 @@ def run(module, arguments, folder):
     """Runs a module of this package to its end. Returns its exit status and its output."""
     (folder / "witness").mkdir(exist_ok=True)
     # The paths of Ray's sockets must be short, and it writes a token into the home folder.
-    with tempfile.TemporaryDirectory() as home, open(folder / "log", "w+") as log:
+    with tempfile.TemporaryDirectory() as home:
         settings = vllm.environment(
             **RAY_SETTINGS,
             RAY_enable_worker_prestart="0",
@@ -50,15 +48,9 @@ def run(module, arguments, folder):
             VERL_ENGINE_DEVICE="cuda",  # the name under which verl has registered its FSDP engine
             VERL_USE_EXTERNAL_MODULES=f"{__package__}.cpu,{__package__}.witness",
         )
-        command = [PYTHON, "-m", f"{__package__}.{module}", *map(str, arguments)]
-        process = subprocess.Popen(command, env=settings, cwd=folder, stdout=log, stderr=log, start_new_session=True)
-        try:
-            process.wait(1500)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        log.seek(0)
-        return process.returncode, log.read()
+        command = [PYTHON, "-m", f"{__package__}.{module}", *arguments]
+        with process_group(command, folder / "log", settings, folder) as process:
+            return process.wait(1500), (folder / "log").read_text()
 
 
 def save_tiny_moe(folder):
@@ -82,6 +74,7 @@ def prepare(folder):
                 "prompt": [{"role": "user", "content": " ".join(f"w{n}" for n in random.integers(20, 400, 20 + row))}],
                 "agent_name": AGENTS[row % 3],
                 "data_source": name,
+                "ability": f"{AGENTS[row % 3]} skills",
                 "reward_model": {"ground_truth": ""},
                 "extra_info": {"index": row},
             }

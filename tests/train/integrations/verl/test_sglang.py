@@ -1,13 +1,11 @@
 """verl's server for SGLang, in an environment that is SGLang's with verl's packages after it."""
 
 import os
-import signal
-import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from tests.capture.engines.processes import process_group
 from tests.capture.engines.sglang import live
 from tests.cluster.ray_cluster import SETTINGS as RAY_SETTINGS
 from tests.train.integrations.verl import launch
@@ -40,12 +38,7 @@ def test_sglang_records_the_turns_of_an_agent_loop_under_verls_server(tmp_path):
         VERL_USE_EXTERNAL_MODULES=f"{__package__}.cpu",
     )
     settings["PYTHONPATH"] += os.pathsep + os.pathsep.join(map(site_packages, [live.PYTHON, launch.PYTHON]))
-    with open(tmp_path / "log", "w") as log:
-        command = [live.PYTHON, "-m", f"{__package__}.sglang_server"]
-        process = subprocess.Popen(command, env=settings, cwd=tmp_path, stdout=log, stderr=log, start_new_session=True)
-    try:
+    command = [live.PYTHON, "-m", f"{__package__}.sglang_server"]
+    with process_group(command, tmp_path / "log", settings, tmp_path) as process:
         process.wait(900)
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
     assert (tmp_path / "verdict").exists(), (tmp_path / "log").read_text()[-6000:]
