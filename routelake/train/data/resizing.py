@@ -24,9 +24,9 @@ def resized(routing: Routing, length: int) -> Routing:
     return replace(routing, experts=np.concatenate([routing.experts, added]), **columns)
 
 
-def blank(request_id: str, shape: ModelShape, layers: tuple[int, ...] | None = None) -> Routing:
+def blank(request_id: str, shape: ModelShape) -> Routing:
     """A request of no tokens, in place of one that the lake does not have."""
-    layers = tuple(shape.moe_layers) if layers is None else layers
+    layers = tuple(shape.moe_layers)
     return Routing(
         request_id=request_id,
         token_ids=np.empty(0, np.int64),

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,7 @@ from routelake.errors import IncompleteError, NotFoundError, RouteLakeError
 from routelake.lake.routing import Routing
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
+from routelake.train.data.outages import patience
 from routelake.train.data.resizing import blank, resized
 from routelake.train.integrations.job.metrics import Tally
 from routelake.train.integrations.job.settings import Settings
@@ -38,29 +39,15 @@ def fetch_fitted(
     shape: ModelShape,
     settings: Settings,
     tally: Tally,
-    layers: Iterable[int] | None = None,
 ) -> list[Routing]:
     """Each of the trainer's sequences with its routing. What is missing stops the job, or is not valid and counted."""
-    layers = None if layers is None else tuple(layers)
     found: Sequence[Routing | None] = [None] * len(keys)
     with _waiting(settings, tally):
-        found = routelake.fetch(plans, layers, missing_ok=True)
-    return fit_all(found, keys, token_ids, shape, settings, tally, layers)
-
-
-def fit_all(
-    found: Sequence[Routing | None],
-    keys: Sequence[str],
-    token_ids: Sequence[Any],
-    shape: ModelShape,
-    settings: Settings,
-    tally: Tally,
-    layers: tuple[int, ...] | None = None,
-) -> list[Routing]:
+        found = patience(settings.timeout)(lambda: routelake.fetch(plans, missing_ok=True))
     fitted, problems = [], []
     for routing, key, tokens in zip(found, keys, token_ids, strict=True):
         tokens = validation.array("token_ids", tokens, "iu").astype(np.int64)
-        fitted.append(fit(routing or blank(key, shape, layers), tokens))
+        fitted.append(fit(routing or blank(key, shape), tokens))
         # No engine ran the last token of a whole request, or what the trainer put after it.
         needed = min(len(tokens), routing.num_tokens) if routing and routing.complete else len(tokens)
         if len(missing := np.flatnonzero(~fitted[-1].valid[: max(needed - 1, 0)])):

@@ -1,5 +1,6 @@
 """The one option that turns routelake on in a trainer."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -61,6 +62,8 @@ class Settings:
         settings = cls(**arguments)
         # Now, and not only when upkeep starts, which is after the engines have, and after the rewind.
         UpkeepSettings.checked(settings.keep_steps, settings.keep_for, settings.keep_bytes, every=1, grace=0)
+        if settings.timeout == math.inf:
+            raise InputError("timeout must be finite: the other processes cannot wait for ever")
         if settings.retention and not settings.upkeep:
             raise InputError(f"{next(iter(settings.retention))} needs upkeep, which is off")
         return settings
@@ -80,15 +83,19 @@ class Settings:
         labels = {} if self.rollup_labels is None else {"rollup_labels": list(self.rollup_labels)}
         return {"lake": self.lake, "run": self.run, "only_tagged": True, **labels, **self.engine}
 
+    def open_lake(self) -> Lake:
+        return Lake(self.lake, hot_tier=self.engine.get("hot_tier"))
+
     def open_run(self, shape: ModelShape, model: str | None = None) -> Run:
         """Create the run, or check that it has this shape. An engine may have made it, with options of its own."""
-        lake = Lake(self.lake)
+        lake = self.open_lake()
         try:
             lake.run(self.run)
         except NotFoundError:
             try:
+                shares = self.engine.get("share_prefixes") is not False
                 return lake.create_run(
-                    self.run, shape, model=model or None, rollup_labels=self.rollup_labels, share_prefixes=True
+                    self.run, shape, model=model or None, rollup_labels=self.rollup_labels, share_prefixes=shares
                 )
             except InputError:  # another process has just made it, or the call below names the cause again
                 pass
@@ -98,6 +105,6 @@ class Settings:
 def _engine_options(name: str, options: Any) -> dict[str, Any]:
     if not isinstance(options, Mapping):
         raise InputError(f"{name} must be a mapping of the plugin's options, not {options!r}")
-    if own := sorted(options.keys() & {"lake", "run", "rollup_labels"}):
-        raise InputError(f"{name} cannot have a {own[0]!r} of its own: it takes the trainer's")
+    if own := sorted(options.keys() & {"lake", "run", "rollup_labels", "only_tagged", "branch"}):
+        raise InputError(f"{name} cannot have a {own[0]!r} of its own: the trainer decides that")
     return dict(options)

@@ -114,6 +114,8 @@ class Server(Engine):
         if self._client is not None:
             for adapter in self._client.session.adapters.values():
                 adapter.init_poolmanager(1, _MAX_REQUESTS)
+            # With TRL's retries, a flush would be asked for six times while the store is away, and each waited for.
+            self._client.session.mount(f"{self._client.base_url}/routelake/flush", type(adapter)(max_retries=0))
             self._call("flush")
 
     def open(self, run: Run, stack: ExitStack) -> None:

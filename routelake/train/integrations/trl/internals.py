@@ -14,13 +14,13 @@ from routelake.models.patches import wrap
 
 TESTED = "1.20"
 
-# By our name for it: a private method of GRPOTrainer, and the parameters that it begins with.
+# By our name for it: a method of GRPOTrainer, and the parameters that it begins with.
 STEPS = {
     "make_batch": ("_generate_and_score_completions", "inputs"),
     "generate": ("_generate", "prompts"),
     "generate_turn": ("_generate_single_turn", "prompt_ids images multimodal_fields num_generations"),
     "reward": ("_calculate_rewards", "inputs prompts completions completion_ids_list"),
-    "loss": ("_compute_loss", "model inputs"),
+    "loss": ("compute_loss", "model inputs"),
     "logprobs": ("_get_per_token_logps_and_entropies", "model input_ids attention_mask logits_to_keep"),
 }
 # What the source of each must still mention: the keys of a batch, attributes, and the calls that we step into.

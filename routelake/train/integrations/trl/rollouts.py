@@ -1,6 +1,6 @@
 """The names of one batch's rollouts, through their turns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ class Turn:
 
     key: str
     group: str
+    labels: Mapping[str, str]
     episode: str | None = None
     parent: str | None = None
     start: int = 0
@@ -20,22 +21,24 @@ class Turn:
     tokens: Sequence[int] = ()  # the prompt, and the completion once there is one
 
     def tags(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("group", "episode", "parent", "start")} | {
-            "request_id": self.key
-        }
+        names = "group", "labels", "episode", "parent", "start"
+        return {"request_id": self.key, **{name: getattr(self, name) for name in names}}
 
 
 class Rollouts:
     """This process's rows of a batch. TRL does not say which row a later turn is for, but its tokens do."""
 
-    def __init__(self, prefix: str, first_row: int, group_size: int, has_tools: bool) -> None:
+    def __init__(
+        self, prefix: str, first_row: int, group_size: int, has_tools: bool, labels: Sequence[Mapping[str, str]]
+    ) -> None:
         self._prefix, self._first_row, self._group_size, self._has_tools = prefix, first_row, group_size, has_tools
+        self._labels = labels  # of each row
         self._latest: list[Turn] | None = None  # of each row
         self._going: list[int] = []  # the rows of the last call
 
     def begin_turn(self, prompts: Sequence[Sequence[int]]) -> list[Turn]:
         if self._latest is None:
-            self._latest = [self._first(row, prompt) for row, prompt in enumerate(prompts, self._first_row)]
+            self._latest = [self._first(row, prompt) for row, prompt in enumerate(prompts)]
             self._going = list(range(len(prompts)))
             return list(self._latest)
         earlier, self._going = iter(self._going), []
@@ -72,10 +75,10 @@ class Rollouts:
         return keys
 
     def _first(self, row: int, prompt: Sequence[int]) -> Turn:
-        number, sample = divmod(row, self._group_size)
+        number, sample = divmod(self._first_row + row, self._group_size)
         group = f"{self._prefix}-{number}"
         key = f"{group}#{sample}"  # as a server names the samples of one request
-        return Turn(key, group, key if self._has_tools else None, tokens=list(prompt))
+        return Turn(key, group, self._labels[row], key if self._has_tools else None, tokens=list(prompt))
 
 
 def _begins(tokens: Sequence[int], start: Sequence[int]) -> bool:

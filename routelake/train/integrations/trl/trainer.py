@@ -41,10 +41,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self.add_callback(self._routelake)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        try:
+        with self._routelake.stack:
             return super().train(*args, **kwargs)
-        finally:
-            self._routelake.close()
 
 
 def _settings(given: Any, config: Any) -> Settings:

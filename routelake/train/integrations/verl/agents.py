@@ -10,6 +10,7 @@ from typing import Any
 from verl.workers.rollout.llm_server import LLMServerClient
 
 from routelake.models.patches import Wrapper
+from routelake.train.integrations.job.labels import labels_of
 from routelake.train.integrations.verl import internals
 from routelake.train.integrations.verl.episodes import Episode
 from routelake.train.integrations.verl.samples import KEYS
@@ -20,8 +21,8 @@ _MEDIA = ("video_data", "audio_data", "image_data")  # images last, since a tool
 _episode: ContextVar[Episode | None] = ContextVar("episode", default=None)
 
 
-def install(worker: Any, attempt: int) -> None:
-    worker.routelake = Agents(worker, attempt)
+def install(worker: Any, attempt: int, rollup_labels: tuple[str, ...]) -> None:
+    worker.routelake = Agents(worker, attempt, rollup_labels)
 
 
 def take_rewards(worker: Any) -> dict[str, float]:
@@ -32,9 +33,9 @@ def take_rewards(worker: Any) -> dict[str, float]:
 
 
 class Agents:
-    def __init__(self, worker: Any, attempt: int) -> None:
+    def __init__(self, worker: Any, attempt: int, rollup_labels: tuple[str, ...]) -> None:
         self.rewards: dict[str, float] = {}
-        self._attempt, self._engine = attempt, worker.rollout_config.name
+        self._attempt, self._rollup_labels, self._engine = attempt, rollup_labels, worker.rollout_config.name
         internals.wrap_agent_loops(worker, self._run, self._publish)
         # On the class, because the client that resumes aborted rollouts makes each of its calls through `super`.
         generate = LLMServerClient.generate
@@ -49,7 +50,7 @@ class Agents:
     async def _run(self, run: Wrapper, /, sampling_params: Any, trajectory: Any, **prompt: Any) -> Any:
         """verl gives each trajectory a task, and so a context, of its own."""
         if not trajectory["validate"]:
-            labels = {name: str(prompt[name]) for name in ("data_source", "agent_name") if prompt.get(name)}
+            labels = labels_of(prompt, self._rollup_labels, "data_source", "agent_name")
             tags = {"step": int(prompt["global_steps"]), "group": prompt["uid"], "labels": labels}
             _episode.set(Episode(f"{prompt['uid']}_{prompt['session_id']}", tags | {"attempt": self._attempt}))
         return await run(sampling_params, trajectory, **prompt)

@@ -32,6 +32,27 @@ def check(config: Any, model_config: Any, settings: Settings) -> None:
     for name, (accepted, why) in rules.items():
         if (value := OmegaConf.select(config, name)) is not None and value not in accepted:
             raise InputError(f"routelake cannot run with {name}={value}: {why}")
+    if settings.keep_steps is not None and config.trainer.v1.trainer_mode != "sync":
+        _check_steps_kept(config.trainer, settings.keep_steps)
+
+
+def _check_steps_kept(trainer: Any, keep_steps: int) -> None:
+    """An asynchronous job trains on older steps' trajectories, and after a restart on those in its checkpoint."""
+    if (lag := trainer.v1.sampler.max_off_policy_threshold) is None:
+        raise InputError(
+            "routelake's keep_steps cannot go with trainer.v1.sampler.max_off_policy_threshold=null: "
+            "a trajectory of any age may still be trained on"
+        )
+    if keep_steps <= (needed := lag + max(trainer.save_freq, 0)):
+        raise InputError(
+            f"routelake's keep_steps={keep_steps} would drop routing that this asynchronous job still needs: "
+            f"keep more than {needed} steps, which is max_off_policy_threshold + save_freq"
+        )
+
+
+def only_evaluates(config: Any) -> bool:
+    """verl heeds `val_only` only after the validation before training."""
+    return bool(config.trainer.get("val_only", False) and config.trainer.get("val_before_train", True))
 
 
 def amend(config: Any, settings: Settings) -> None:

@@ -40,16 +40,22 @@ def turn_on(trainer: Any, option: Any) -> None:
 
 def send_plans(batch: Any, run: Run, settings: Settings, tally: Tally) -> list[Sample]:
     """Take the keys of a `KVBatchMeta` from the queue, and put their plans there."""
-    where = {"keys": batch.keys, "partition_id": batch.partition_id}
-    keys = tq.kv_batch_get(**where, select_fields=[KEYS])[KEYS]
-    rows = zip(batch.keys, keys, batch.tags, strict=True)
-    samples = [Sample.read(name, text, tag.get("is_padding", False)) for name, text, tag in rows]
+    rows = zip(batch.keys, _keys_of(batch.keys, batch.partition_id), batch.tags, strict=True)
+    samples = [Sample.read(*row) for row in rows]
     samples = with_plans(run, samples, settings, tally)
     fields = TensorDict({SAMPLES: NonTensorStack(*(each.pack() for each in samples))}, batch_size=len(samples))
-    tq.kv_batch_put(**where, fields=fields)
+    tq.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=fields)
     if batch.fields is not None:
         batch.fields = [*batch.fields, SAMPLES]
     return samples
+
+
+def _keys_of(names: list[str], partition: str) -> list[str | None]:
+    """The checkpoint of a job without routelake has trajectories with none. The queue gives only what all have."""
+    found = tq.kv_batch_get(keys=names, partition_id=partition, select_fields=[KEYS])
+    if KEYS in found:
+        return list(found[KEYS])
+    return [None] if len(names) == 1 else [keys for name in names for keys in _keys_of([name], partition)]
 
 
 class Driver:
@@ -70,7 +76,7 @@ class Driver:
         _call(self._trainer.actor_rollout_wg.workers, workers.install, self._settings, self._job.run.shape)
 
     def _fit(self, fit: Wrapper, agent_loop_manager: Any) -> Any:
-        if self._trainer.config.trainer.get("val_only", False):  # it must not rewind the run that it evaluates
+        if configuration.only_evaluates(self._trainer.config):  # it must not rewind the run that it evaluates
             return fit(agent_loop_manager)
         self._agents = getattr(agent_loop_manager, "agent_loop_workers", [])
         if not self._agents:
@@ -78,16 +84,12 @@ class Driver:
                 "routelake cannot run with actor_rollout_ref.rollout.agent.agent_loop_manager_class="
                 f"{type(agent_loop_manager).__name__}: it has no agent_loop_workers, which is where requests are tagged"
             )
-        self._job.begin(self._trainer.global_steps + 1)
-        try:
-            _call(self._agents, agents.install, self._job.attempt)
+        with self._job.running(self._trainer.global_steps + 1) as attempt:
+            self._run = self._job.rollouts(attempt)
+            _call(self._agents, agents.install, attempt, self._run.rollup_labels)
             result = fit(agent_loop_manager)
-            self._begin_flush()  # an asynchronous job has generated more than it trained on
-            self._annotate()
-            self._await_flush()
+            self._commit()  # an asynchronous job has generated more than it trained on
             return result
-        finally:
-            self._job.close()
 
     def _step(self, step: Wrapper, metrics: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         batch = step(metrics, *args, **kwargs)
@@ -105,7 +107,7 @@ class Driver:
         waited = self._await_flush()
         self._tally.wait_seconds += waited
         settings = replace(self._settings, timeout=max(self._settings.timeout - waited, 0))
-        samples = send_plans(batch, self._job.run, settings, self._tally)
+        samples = send_plans(batch, self._run, settings, self._tally)
         if self._trainer.get_reward_handles() is None:  # the driver has just run a reward model itself
             scores = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=["rm_scores"])
             for sample, score in zip(samples, scores["rm_scores"].unbind(), strict=True):
@@ -115,6 +117,9 @@ class Driver:
     def _save(self, save: Wrapper) -> None:
         """An asynchronous job's checkpoint holds trajectories, whose routing and rewards must last as well."""
         save()
+        self._commit()
+
+    def _commit(self) -> None:
         self._begin_flush()
         self._annotate()
         self._await_flush()

@@ -3,7 +3,7 @@
 import json
 import pickle
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,8 +30,13 @@ class Sample:
     padding: bool = False  # verl made it up, to fill the batch
 
     @classmethod
-    def read(cls, name: str, keys: str, padding: bool) -> "Sample":
-        return cls(name, padding=True) if padding else cls(name, *json.loads(keys)[int(name.rpartition("_")[2])])
+    def read(cls, name: str, keys: str | None, tag: Mapping[str, Any]) -> "Sample":
+        """From a trajectory's field `KEYS`, if it has one, and its tag in the queue."""
+        if tag.get("is_padding"):
+            return cls(name, padding=True)
+        if keys is None:
+            return cls(name, None, tag["seq_len"])
+        return cls(name, *json.loads(keys)[int(name.rpartition("_")[2])])
 
     def pack(self) -> bytes:
         return pickle.dumps(self)
@@ -40,10 +45,11 @@ class Sample:
 def with_plans(run: Run, samples: Sequence[Sample], settings: Settings, tally: Tally) -> list[Sample]:
     """Wait for each sample's routing. One that does not get all its turns stops the job, or has no plan."""
     stops = settings.missing == "stop"
-    if stops and (unknown := [each.name for each in samples if each.key is None and not each.padding]):
+    if stops and (unknown := [each.name for each in samples if each.key is None and each.num_tokens]):
         raise IncompleteError(
             f"trajectory {unknown[0]!r} trains on tokens that no call of its agent loop's server_manager.generate "
-            f"sampled after the tokens that stand before them now, so it has no routing. {_OR_GO_ON}."
+            "sampled after the tokens that stand before them now, or is from the checkpoint of a job without "
+            f"routelake. So it has no routing. {_OR_GO_ON}."
         )
     needed: dict[str, int] = {}
     for each in samples:

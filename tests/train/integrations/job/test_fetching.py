@@ -7,6 +7,7 @@ import routelake
 from routelake.train.integrations.job.fetching import fetch_fitted, locate
 from routelake.train.integrations.job.metrics import Tally
 from routelake.train.integrations.job.settings import Settings
+from tests.lake import fault_proxy
 from tests.train.samples import SHAPE, append, content, new_run
 
 TOKENS, EXPERTS, _ = content("whole", 6)
@@ -72,3 +73,15 @@ def test_damage_stops_only_a_job_that_needs_its_routing(run):
         fetched(run, "whole", TOKENS, "stop")
     routing, tally = fetched(run, "whole", TOKENS, "native")
     assert not routing.valid.any() and tally.missing_tokens == 5
+
+
+def test_a_fetch_waits_out_a_short_outage(s3_url, s3_endpoint, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    with fault_proxy.serve(s3_endpoint) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        with (run := new_run(s3_url)).writer() as writer:
+            append(writer, "whole")
+        plans = run.locate(["whole"])
+        proxy.faults.append(outage := fault_proxy.Fault("GET", "", fault_proxy.error(503, "SlowDown"), 3))
+        [routing] = fetch_fitted(plans, ["whole"], [TOKENS], SHAPE, Settings(lake=s3_url, run="run"), Tally())
+    assert outage.hits == 3 and np.array_equal(routing.experts[:5], EXPERTS)

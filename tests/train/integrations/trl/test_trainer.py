@@ -13,9 +13,12 @@ import torch
 import trl
 
 import routelake
+from routelake.lake.upkeep.passes import RunUpkeep
 from routelake.lake.write.writer import Writer
+from routelake.trl import GRPOTrainer
 from tests.tiny_models import EOS, tiny_model
 from tests.train.integrations.trl.jobs import (
+    PROMPTS,
     Witness,
     assert_replayed,
     even_tokens,
@@ -159,7 +162,7 @@ def test_each_turn_between_tool_calls_is_replayed_as_it_was_sampled(model, tmp_p
     assert {1, 2, 3} <= {turns for turns, _, _ in episodes}
 
 
-def test_two_processes_replay_their_own_rollouts_and_resume_together(model, tmp_path):
+def test_two_processes_replay_their_own_rollouts_and_resume_and_stop_together(model, tmp_path):
     command = [sys.executable, "-m", "tests.train.integrations.trl.two_processes", model, tmp_path]
     alone = {"CUDA_VISIBLE_DEVICES": ""}
     ranks = [subprocess.Popen(command, env=os.environ | alone | settings) for settings in rank_settings(2)]
@@ -169,7 +172,8 @@ def test_two_processes_replay_their_own_rollouts_and_resume_together(model, tmp_
         for rank in ranks:
             rank.kill()
     seen = [pickle.loads((tmp_path / f"rank-{rank}.pickle").read_bytes()) for rank in range(2)]
-    for sequences, _ in seen:
+    for sequences, stopped in seen:
+        assert "-1#3'" in stopped and "missing='native'" in stopped  # only the second process lacked it
         assert_replayed(of_kind(sequences, "update", "no gradients"), of_kind(sequences, "generation"))
     both = [each for sequences, _ in seen for each in of_kind(sequences, "update") if each.step == 2]
     mismatch = np.concatenate([(each.used != each.own).any(2)[:-1] for each in both]).mean()
@@ -195,6 +199,54 @@ def test_resuming_rewinds_the_run_to_the_checkpoint(model, tmp_path):
     assert {step for key, step in before.items() if key in after} == {1, 2}
     assert sorted(stored_metrics(tmp_path)["routelake/k3_kl"]) == [1, 2, 3, 4]
     assert routelake.Lake(tmp_path / "_routelake").run(tmp_path.name, attempt=0).request_ids() == sorted(before)
+
+
+def test_a_job_goes_on_when_another_starts_in_its_run(model, tmp_path):
+    def reward_while_another_starts(completion_ids, trainer_state, **_):
+        if not trainer_state.global_step:
+            run_of(tmp_path).rewind(1)
+        return even_tokens(completion_ids)
+
+    arguments = {"reward_funcs": reward_while_another_starts}
+    trainer, witness = trained(model, tmp_path, arguments=arguments, settings={"timeout": 5})
+    assert_replayed(witness.of("update"), witness.of("generation"))
+    assert logged(trainer, "routelake/replayed_share") == [1, 1] and not run_of(tmp_path).request_ids()
+
+
+def test_a_rollup_label_is_the_data_sets_column_of_that_name(model, tmp_path, caplog):
+    rows = datasets.Dataset.from_dict({"prompt": PROMPTS, "words": [len(each.split()) for each in PROMPTS]})
+    options = {"settings": {"rollup_labels": ["words", "wrods"]}, "per_device_train_batch_size": 12, "max_steps": 1}
+    trained(model, tmp_path, arguments={"train_dataset": rows}, **options)
+    routings = run_of(tmp_path).get_many(run_of(tmp_path).request_ids())
+    assert [each.labels for each in routings] == [{"words": str((~each.sampled).sum())} for each in routings]
+    assert len(routings) == 12 and caplog.text.count("no column 'wrods'") == 1
+
+
+def test_a_subclass_with_a_loss_of_its_own_is_replayed_or_refused(model, tmp_path):
+    class OwnLoss(GRPOTrainer):
+        def compute_loss(self, model, inputs, **_):
+            ids, mask = (torch.cat([inputs[f"prompt_{x}"], inputs[f"completion_{x}"]], 1) for x in ("ids", "mask"))
+            return -self.likelihood(model, ids, mask).mean()
+
+        def likelihood(self, model, ids, mask):
+            return self._get_per_token_logps_and_entropies(model, ids, mask, 1)[0]
+
+    class OwnForward(OwnLoss):
+        def likelihood(self, model, ids, mask):
+            return model(input_ids=ids, attention_mask=mask).logits
+
+    _, witness = trained(model, tmp_path, trainer=OwnLoss, **STALE)
+    assert_replayed(witness.of("update"), witness.of("generation"))
+    with pytest.raises(routelake.InputError, match="_get_per_token_logps_and_entropies"):
+        trained(model, tmp_path, trainer=OwnForward)
+
+
+def test_a_job_that_fails_does_not_wait_for_a_last_pass_of_upkeep(model, tmp_path, monkeypatch):
+    passes = []
+    monkeypatch.setattr(RunUpkeep, "tend", lambda self, stopping, is_last: passes.append(is_last))
+    with pytest.raises(ZeroDivisionError):
+        trained(model, tmp_path, arguments={"reward_funcs": lambda **_: 1 / 0})
+    assert True not in passes and len(run_of(tmp_path).request_ids()) == 4
 
 
 def test_upkeep_keeps_the_last_steps(model, tmp_path):

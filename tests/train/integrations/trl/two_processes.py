@@ -4,6 +4,10 @@ import pickle
 import sys
 from pathlib import Path
 
+import pytest
+
+from routelake import RouteLakeError
+from routelake.lake.write.writer import Writer
 from tests.train.integrations.trl.jobs import Witness, make_trainer
 
 if __name__ == "__main__":
@@ -15,5 +19,9 @@ if __name__ == "__main__":
     witness = Witness(trainer.model, trainer)
     trainer.train()
     trainer.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
-    seen = witness.sequences, trainer.state.log_history
+    append = Writer.append
+    Writer.append = lambda self, key, *args, **kwargs: key.endswith("-1#3") or append(self, key, *args, **kwargs)
+    with pytest.raises(RouteLakeError) as stopped:
+        make_trainer(model, folder / "lacking", settings={"timeout": 1}, **options).train()
+    seen = witness.sequences, str(stopped.value)
     (folder / f"rank-{trainer.accelerator.process_index}.pickle").write_bytes(pickle.dumps(seen))

@@ -9,21 +9,24 @@ import traceback
 import typing
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import hydra
 import numpy as np
 import torch
 import typing_extensions
-from tensordict import TensorDict
+from tensordict import NonTensorStack, TensorDict
 
 import routelake
 from routelake.train import to_skyrl, to_verl
 from routelake.train.integrations.job.fetching import fit
 from routelake.train.integrations.job.metrics import Tally
+from routelake.train.integrations.job.settings import Settings
 from routelake.train.integrations.layouts import jagged
 from routelake.train.integrations.verl import internals
+from routelake.train.integrations.verl.samples import KEYS, Sample
 from tests.s3_server import free_port
-from tests.train.samples import SHAPE, content, routings
+from tests.train.samples import SHAPE, append, content, new_run, routings
 
 FOLDER = Path.cwd()
 
@@ -37,7 +40,7 @@ def compose(*overrides, name="ppo_trainer"):
 def refusal(make, *arguments):
     try:
         make(*arguments)
-    except routelake.InputError as error:
+    except routelake.RouteLakeError as error:
         return str(error)
     raise AssertionError(f"{arguments} was accepted")
 
@@ -60,8 +63,21 @@ def option():
         assert PPOTrainerSync(config).config.actor_rollout_ref.actor.megatron.router_replay.mode == expected
 
 
-def refusals():
+def evaluation():
+    """The run is rewound if and only if verl goes on to train."""
     from verl.trainer.ppo.v1 import PPOTrainerSync
+
+    for before, attempt in [(True, 0), (False, 1)]:
+        options = [f"+routelake={FOLDER / 'evaluated'}", "trainer.val_only=True", f"trainer.val_before_train={before}"]
+        with mock.patch.object(PPOTrainerSync, "fit"), mock.patch("routelake.train.integrations.verl.driver.ray"):
+            trainer = PPOTrainerSync(compose(*options))
+            trainer.global_steps = 3
+            trainer.fit(SimpleNamespace(agent_loop_workers=[mock.Mock(__ray_call__=mock.Mock())]))
+        assert routelake.Lake(FOLDER / "evaluated").run(trainer.config.trainer.experiment_name).attempt == attempt
+
+
+def refusals():
+    from verl.trainer.ppo.v1 import PPOTrainerColocateAsync, PPOTrainerSync
     from verl.workers.rollout.llm_server import LLMServerManager
 
     on = f"+routelake.lake={FOLDER / 'refused'}"
@@ -74,9 +90,37 @@ def refusals():
         ["skip.rollout_tq.enable=True"],
     ]:
         assert setting in refusal(PPOTrainerSync, compose(on, *others, setting))
+    asynchronous = [on, "trainer.v1.trainer_mode=colocate_async", "trainer.save_freq=20", "+routelake.keep_steps=28"]
+    assert "keep more than 28 steps" in refusal(PPOTrainerColocateAsync, compose(*asynchronous))
+    unbounded = "trainer.v1.sampler.max_off_policy_threshold=null"
+    assert unbounded in refusal(PPOTrainerColocateAsync, compose(*asynchronous, unbounded))
     assert "no setting 'mod'" in refusal(PPOTrainerSync, compose(on, "+routelake.mod=measure"))
     assert "trainer.use_v1=True" in refusal(LLMServerManager, compose(on), object())
     assert not (FOLDER / "refused").exists()
+
+
+def queue():
+    """A real TransferQueue, as a job without routelake left it in its checkpoint, and with one trajectory of ours."""
+    import ray
+    import transfer_queue as tq
+
+    from routelake.train.integrations.verl.driver import send_plans
+
+    with (run := new_run(FOLDER / "queued")).writer() as writer:
+        append(writer, "a")
+    local = {"address": "local", "_node_ip_address": "127.0.0.1", "include_dashboard": False}
+    with mock.patch("ray._private.node.Node.start_api_server"):  # as in job.py
+        ray.init(num_cpus=4, object_store_memory=100 << 20, **local)
+    tq.init(compose("transfer_queue.backend.SimpleStorage.num_data_storage_units=1").transfer_queue)
+    names, tags = ["old_0_0", "new_0_0"], [{"seq_len": 6}] * 2
+    tq.kv_batch_put(names, "train", TensorDict({"input_ids": torch.ones(2, 6)}, 2), tags)
+    tq.kv_batch_put(names[1:], "train", TensorDict({KEYS: NonTensorStack('[["a", 6]]')}, 1))
+    batch = tq.KVBatchMeta(keys=names, tags=tags, partition_id="train")
+    old, new = send_plans(batch, run, Settings(lake="", run="run", missing="native"), Tally())
+    assert old == Sample("old_0_0", None, 6) and new.plan.request_id == "a"
+    assert "a job without routelake" in refusal(send_plans, batch, run, Settings(lake="", run="run"), Tally())
+    tq.close()
+    ray.shutdown()
 
 
 def megatron():

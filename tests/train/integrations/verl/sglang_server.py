@@ -68,7 +68,7 @@ async def main(folder):
     client = Client(config)
     worker = SimpleNamespace(llm_client=client, rollout_config=rollout)
     worker._run_agent_loop = worker._agent_loop_postprocess = two_turns
-    agents.install(worker, 0)
+    agents.install(worker, 0, ())
     params = {"max_tokens": 5, "ignore_eos": True, "logprobs": True}
     await client.generate("validation", prompt_ids=[5, 6], sampling_params=dict(params))
     tokens = await worker._run_agent_loop(params, {"validate": False}, uid="u", session_id=0, global_steps=5)

@@ -25,7 +25,7 @@ class Finished:
     def start(cls, folder, **more):
         if not (folder / "model").exists():
             launch.prepare(folder)
-        option = {"+routelake.lake": folder / "lake", "trainer.save_freq": 1}
+        option = {"+routelake.lake": folder / "lake", "+routelake.rollup_labels": "[ability]", "trainer.save_freq": 1}
         status, log = launch.run("job", launch.overrides(folder, **option | more), folder)
         assert status == 0, log[-8000:]
         return cls(folder)
@@ -89,6 +89,7 @@ def test_each_rollout_has_its_step_policy_version_group_and_reward(job):
         assert routing.complete and routing.valid[:-1].all()
         assert set(routing.policy_version[routing.valid]) == {routing.step - 1}
         assert routing.labels["data_source"] == "train"  # validation is not recorded
+        assert routing.labels["ability"] == f"{routing.labels['agent_name']} skills"
     dumped = [
         json.loads(line) for path in (job.folder / "rollouts").iterdir() for line in path.read_text().splitlines()
     ]

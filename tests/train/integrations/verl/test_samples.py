@@ -28,9 +28,13 @@ def planned(run, samples, **settings):
 
 def test_each_output_of_a_loop_reads_its_own_key_and_padding_reads_none():
     keys = '[["a", 4], [null, 7]]'
-    assert Sample.read("u_3_0", keys, False) == Sample("u_3_0", "a", 4)
-    assert Sample.read("u_3_1", keys, False) == Sample("u_3_1", None, 7)
-    assert Sample.read("pad_0_0", keys, True) == Sample("pad_0_0", padding=True)
+    assert Sample.read("u_3_0", keys, {}) == Sample("u_3_0", "a", 4)
+    assert Sample.read("u_3_1", keys, {}) == Sample("u_3_1", None, 7)
+    assert Sample.read("pad_0_0", keys, {"is_padding": True}) == Sample("pad_0_0", padding=True)
+
+
+def test_a_trajectory_that_needs_no_routing_stops_nothing(run):
+    assert planned(run, [Sample("u_0_0", None, 0)]) == [Sample("u_0_0", None, 0)]
 
 
 def test_a_request_that_looks_complete_is_waited_for_until_its_last_turn_is_there(run):
