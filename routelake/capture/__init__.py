@@ -3,7 +3,7 @@
 from routelake.errors import needs_extra
 
 with needs_extra("transformers"):
-    from routelake.capture.engines.control import control
+    from routelake.capture.engines.control import Control, control
     from routelake.capture.engines.transformers.continuous import ContinuousRecording, record_continuous
     from routelake.capture.engines.transformers.generate import GenerateRecording, record_generate
     from routelake.capture.recorder import Recorder
@@ -13,6 +13,7 @@ with needs_extra("transformers"):
 
 __all__ = [
     "ContinuousRecording",
+    "Control",
     "Counters",
     "GenerateRecording",
     "Recorder",

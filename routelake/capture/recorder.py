@@ -165,7 +165,7 @@ class Recorder:
         if self._launcher is not None:
             self._launcher.submit(requests, "hold")
 
-    def keep_held(self, handle: str, num_rows: int) -> None:
+    def _keep_held(self, handle: str, num_rows: int) -> None:
         """A preempted request goes on from this many rows. Those held beyond were for tokens that it never got."""
         if self._launcher is not None:
             self._launcher.release_from(handle, num_rows)
@@ -178,7 +178,7 @@ class Recorder:
         """End these requests with `reason` as their finish reason. Without `keep`, only their tokens are stored."""
         self._end(requests, "store" if keep else "drop", reason)
 
-    def discard(self, requests: Iterable[Request]) -> None:
+    def _discard(self, requests: Iterable[Request]) -> None:
         """End these requests, and store nothing of them. Their rows count as dropped."""
         self._end(requests, "skip", None)
 

@@ -40,7 +40,7 @@ def test_requests_that_share_an_id_keep_their_own_held_rows_by_their_handles(dri
 def test_held_rows_of_rejected_drafts_give_way_to_the_recomputed_ones(driver):
     held = driver.compute([*TOKENS[:6], 7, 7], [0, 1])  # two drafts, which turn out to be wrong
     driver.recorder.preempt([Request("a", TOKENS[:6], [0, 1], computed_tokens=8)])
-    driver.recorder.keep_held("a", 6)
+    driver.recorder._keep_held("a", 6)
     driver.recorder.allocate([2, 3])
     again = driver.compute(TOKENS[:8], [2, 3])
     assert driver.finish("a", TOKENS, [2, 3]) == held[:6] + again[6:]
@@ -49,7 +49,7 @@ def test_held_rows_of_rejected_drafts_give_way_to_the_recomputed_ones(driver):
 def test_a_discarded_request_is_counted_and_not_stored(driver):
     driver.compute(TOKENS[:8], [0, 1])
     driver.recorder.preempt([Request("a", TOKENS, [0, 1])])
-    driver.recorder.discard([Request("a", TOKENS, [])])
+    driver.recorder._discard([Request("a", TOKENS, [])])
     driver.recorder.flush()
     assert (driver.run.request_ids(), driver.recorder.counters) == ([], Counters(rows_dropped=8))
 

@@ -25,7 +25,17 @@ PACKAGES = [
 ]
 PROTOCOLS = {"__init__", "__call__", "__enter__", "__exit__", "__iter__", "__len__", "__getitem__"}
 # Users are handed these, and never construct them.
-MADE_BY_US = {"Run", "Writer", "Plan", "Upkeep", "Replay", "GenerateRecording", "ContinuousRecording", "Measurement"}
+MADE_BY_US = {
+    "Run",
+    "Writer",
+    "Plan",
+    "Upkeep",
+    "Replay",
+    "GenerateRecording",
+    "ContinuousRecording",
+    "Measurement",
+    "Control",
+}
 
 
 def parameters(function):

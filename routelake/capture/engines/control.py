@@ -31,9 +31,9 @@ class Control:
     def resume(self) -> None:
         self._calls.call(self._engine, "resume")
 
-    def flush(self, *, wait: bool = True) -> dict[str, float]:
-        """Commit every request whose reply has been given, and return `stats`. Without `wait` it only begins to."""
-        return total(self._calls.call(self._engine, "flush" if wait else "begin_flush"))
+    def flush(self) -> dict[str, float]:
+        """Commit every request whose reply has been given, and return `stats`."""
+        return total(self._calls.call(self._engine, "flush"))
 
     def stats(self) -> dict[str, float]:
         """The figures that the engine's /metrics shows."""
@@ -48,8 +48,8 @@ class Control:
     async def aresume(self) -> None:
         await self._calls.acall(self._engine, "resume")
 
-    async def aflush(self, *, wait: bool = True) -> dict[str, float]:
-        return total(await self._calls.acall(self._engine, "flush" if wait else "begin_flush"))
+    async def aflush(self) -> dict[str, float]:
+        return total(await self._calls.acall(self._engine, "flush"))
 
     async def astats(self) -> dict[str, float]:
         return total(await self._calls.acall(self._engine, "stats"))

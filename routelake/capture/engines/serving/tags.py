@@ -37,7 +37,7 @@ class Tags(metadata.Tags):
         """Keywords for `capture.Request`, as plain JSON values."""
         columns = metadata.SegmentMetadata.of(self).columns()
         columns |= {"group": columns["group_id"], "labels": dict(columns["labels"]), "start": int(self.start)}
-        return {name: columns[name] for name in self.keywords() if name != "request_id"}
+        return {each.name: columns[each.name] for each in fields(self) if each.name != "request_id"}
 
     def check_for(self, format_version: int) -> None:
         """Refuse, while the caller can still be told, what the run cannot hold."""

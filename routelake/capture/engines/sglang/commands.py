@@ -31,8 +31,6 @@ class Commands:
             mirror.in_turn(mirror.recorder.suspend)
         elif action == "resume":
             mirror.in_turn(mirror.recorder.resume)
-        elif action == "begin_flush":
-            mirror.in_turn(mirror.recording.begin_flush)
         thread = threading.Thread(target=self._complete, args=(action, answer), name="routelake-control", daemon=True)
         mirror.in_turn(thread.start)
 

@@ -29,7 +29,7 @@ class Controller:
         self._answers: dict[str, asyncio.Queue[tuple[int, Stats, str | None]]] = {}
 
     async def ask(self, action: str, value: Any = None) -> list[Stats]:
-        if action not in (*ACTIONS, "begin_flush"):
+        if action not in ACTIONS:
             raise InputError(f"the action must be one of {', '.join(ACTIONS)}, not {action!r}")
         if value is not None:
             value = validation.whole_number("the policy version", value)

@@ -69,7 +69,7 @@ class SchedulerTap:
                     self._preempted.remove(handle)
                     request = self._scheduler.requests[handle]
                     num_rows = request.num_tokens - 1 if request.num_output_tokens else 0  # those that gave it tokens
-                    self._events.append(("keep_held", (handle, num_rows)))
+                    self._events.append(("_keep_held", (handle, num_rows)))
                 if copies := output.kv_cache_block_copies:
                     self._events.append(("copy_blocks", tuple(zip(*copies, strict=True))))
             setattr(output, EVENTS, self._events)
@@ -83,7 +83,7 @@ class SchedulerTap:
 
     def _preempt(self, original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
         with self._guard("preempting a request"):
-            # With the steps in flight: their tokens are still to come. `keep_held` later cuts what was rejected.
+            # With the steps in flight: their tokens are still to come. `_keep_held` later cuts what was rejected.
             if self._hold(request, request.num_computed_tokens):
                 self._preempted.add(request.request_id)
         return original(request, *args, **kwargs)

@@ -15,6 +15,7 @@ from accelerate.utils import gather_object
 
 from routelake.capture import Request, control, record_generate
 from routelake.capture.engines.transformers.generate import check_method
+from routelake.capture.engines.vllm import control as vllm_control
 from routelake.errors import InputError, NotFoundError, StorageError
 from routelake.lake.run import Run
 from routelake.models.patches import Wrapper, wrapped
@@ -100,7 +101,7 @@ class Colocated(Engine):
 
     def begin_flush(self) -> None:
         with suppress(StorageError):  # the writer goes on trying, and the fetch says what is missing
-            self._control.flush(wait=False)
+            vllm_control.call(self._llm, "begin_flush")
 
 
 class Server(Engine):

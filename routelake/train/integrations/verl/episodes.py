@@ -80,7 +80,7 @@ class Episode:
         trained = sum(response_mask[max(count - len(prompt_ids), 0) :])
         if trained > (MAX_APPENDED if count > len(prompt_ids) else 0):
             return None, len(tokens)
-        return best and best.key, count
+        return None if best is None else best.key, count
 
 
 def _common(ours: NDArray[np.int64], theirs: NDArray[np.int64]) -> int:

@@ -4,7 +4,6 @@ import base64
 import contextlib
 import os
 import random
-import socket
 import string
 import subprocess
 import time
@@ -20,6 +19,7 @@ import torch
 import transformers
 
 import routelake
+from tests.s3_server import free_port
 from tests.tiny_models import VOCAB_SIZE, tiny_model
 
 HERE = Path(__file__).parent
@@ -91,12 +91,6 @@ def command(model_folder, port, flags=""):
         *defaults,
         *f"--served-model-name m --admin-api-key admin {flags}".split(),
     ]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Server:

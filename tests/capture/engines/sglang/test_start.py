@@ -8,6 +8,7 @@ from routelake import InputError, RouteLakeError
 from routelake.capture.engines.sglang import start
 from routelake.plugins.sglang import VARIABLES, register
 from tests.capture.engines.sglang import live
+from tests.s3_server import free_port
 
 ON = {"ROUTELAKE_LAKE": "lake", "ROUTELAKE_RUN": "r"}
 
@@ -81,7 +82,7 @@ def test_a_refusal_can_be_caught_and_otherwise_is_the_exit_message():
 def test_a_lake_that_cannot_be_opened_stops_a_real_server_with_one_line(tmp_path):
     live.save_model(tmp_path / "model")
     (tmp_path / "lake").write_text("a file")
-    command = live.command(tmp_path / "model", live.free_port())
+    command = live.command(tmp_path / "model", free_port())
     ended = subprocess.run(command, env=live.environment(tmp_path), capture_output=True, text=True, timeout=600)
     last = ended.stderr.splitlines()[-1]
     assert ended.returncode == 1 and "Traceback" not in ended.stderr, ended.stderr

@@ -233,7 +233,7 @@ def _hand_over(rank: Rank, req: Any, output: Any, reason: dict[str, Any] | None)
     if tags is None or refused or is_health_check_request(req.rid):
         rank.mirror.end(None, row)
         if refused and req.retraction_count:  # the recorder may hold rows of it
-            rank.mirror.in_turn(rank.mirror.recorder.discard, [Request(req.rid, (), ())])
+            rank.mirror.in_turn(rank.mirror.recorder._discard, [Request(req.rid, (), ())])
         return
     token_ids = np.concatenate([np.asarray(req.origin_input_ids, np.int64), np.asarray(output, np.int64)])
     for stand_in, token_id in _media_tokens([req.multimodal_inputs]).items():
