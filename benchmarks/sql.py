@@ -4,7 +4,6 @@
   counts that was made beforehand, and our scans against scans of the same routing as nested lists.
 - verification: our scans against themselves with the checks taken out, in a folder and on MinIO.
 - uncompacted: the heatmap of a run that is not compacted, with 10% resent: how many times quicker than a plain scan.
-- upkeep: the rollups of a run that is not compacted, and of one with ten times the tokens.
 
 Every timing opens a new connection from the lake's path, so nothing of a lake is cached but by the operating system.
 The sides take turns, and must give the same answer.
@@ -31,7 +30,6 @@ HEATMAP = "SELECT layer, expert, tokens FROM expert_totals('bench') WHERE tokens
 BALANCE = "SELECT step, layer, max_vio, cv, entropy FROM layer_balance WHERE run = 'bench' ORDER BY step, layer"
 ONE_LAYER = "SELECT expert, count(*) FROM routing WHERE run = 'bench' AND layer = 12 GROUP BY ALL ORDER BY ALL"
 ALL_LAYERS = "SELECT layer, expert, count(*) FROM routing WHERE run = 'bench' {} GROUP BY ALL ORDER BY ALL"
-ONE_REQUEST = "run = 'bench' AND request_id = 'step-10/request-50'"
 
 # The fastest of four ways to flatten the lists.
 _FLAT = "SELECT step, layer::UTINYINT AS layer, unnest(experts[layer + 1]) AS expert FROM lists, range(24) AS t(layer)"
@@ -61,11 +59,11 @@ VERIFIED = {
     "one layer": ONE_LAYER,
     "one layer of ten steps": ONE_LAYER.replace("AND", "AND step BETWEEN 10 AND 19 AND"),
     "all layers of one step": ALL_LAYERS.format("AND step = 10"),
-    "one request": ALL_LAYERS.format(f"AND {ONE_REQUEST}"),
+    "one request": ALL_LAYERS.format("AND request_id = 'step-10/request-50'"),
 }
 
 
-def in_turns(sides: list[Callable[[], list]], repeats: int = REPEATS, same: bool = True) -> np.ndarray:
+def in_turns(sides: list[Callable[[], list]], repeats: int = REPEATS) -> np.ndarray:
     """Seconds by the clock and of CPU in all threads: [sides, 2, repeats]."""
     times = np.empty((len(sides), 2, repeats))
     for repeat in range(repeats):
@@ -75,7 +73,7 @@ def in_turns(sides: list[Callable[[], list]], repeats: int = REPEATS, same: bool
             answers.append(ask())
             times[side, :, repeat] = time.perf_counter() - began[0], time.process_time() - began[1]
         assert answers[0]
-        for answer in answers[1:] if same else ():
+        for answer in answers[1:]:
             np.testing.assert_allclose(np.array(answer, float), np.array(answers[0], float))
     return times
 
@@ -87,8 +85,8 @@ def compared(first: np.ndarray, second: np.ndarray, names: tuple[str, str] = ("s
     return medians | common.spread(clock) | {"cpu_ratio": statistics.median(cpu)}
 
 
-def against(ours: Callable[[], list], baseline: Callable[[], list], repeats: int = REPEATS, same: bool = True) -> dict:
-    return compared(*in_turns([ours, baseline], repeats, same))
+def against(ours: Callable[[], list], baseline: Callable[[], list], repeats: int = REPEATS) -> dict:
+    return compared(*in_turns([ours, baseline], repeats))
 
 
 def ask_lake(path: Path | str, query: str) -> list:
@@ -115,14 +113,6 @@ def ask_plain(query: str, **tables: Path) -> list:
         return connection.sql(query).fetchall()
 
 
-def token_files_read(path: Path, query: str) -> set[str]:
-    lake, keys = routelake.Lake(path), set()
-    get = lake._store.get
-    lake._store.get = lambda key, span=None: keys.add(key) or get(key, span)
-    routelake.connect(lake).sql(query).fetchall()
-    return {key for key in keys if key.startswith("tokens/")}
-
-
 def like_for_like(folder: Path) -> list[dict]:
     lake, lists, counts = sql_data.prepare(folder, "compacted", "lists.parquet", "counts.parquet")
     ask_lake(lake, "FROM internal.runs")  # the imports, and the parsing of our SQL
@@ -134,7 +124,7 @@ def like_for_like(folder: Path) -> list[dict]:
 
 
 def verification(folder: Path) -> list[dict]:
-    compacted, resent = sql_data.prepare(folder, "compacted", "resent-1")
+    compacted, resent = sql_data.prepare(folder, "compacted", "resent-10-no-deletes")
     with common.minio() as bucket:
         store = routelake.Lake(on_minio := f"{bucket}/compacted")._store
         for file in filter(Path.is_file, compacted.rglob("*")):
@@ -142,7 +132,7 @@ def verification(folder: Path) -> list[dict]:
         ask_lake(on_minio, "FROM internal.runs")
         return [
             {"query": name, "lake": lake} | against(partial(ask_lake, url, query), partial(ask_unverified, url, query))
-            for lake, url in {"compacted": compacted, "resent-1": resent, "compacted, MinIO": on_minio}.items()
+            for lake, url in {"compacted": compacted, "not compacted": resent, "compacted, MinIO": on_minio}.items()
             for name, query in VERIFIED.items()
             if url != on_minio or name != "one layer"  # which would take minutes
         ]
@@ -161,22 +151,7 @@ def uncompacted(folder: Path) -> list[dict]:
     ]
 
 
-def upkeep(folder: Path) -> list[dict]:
-    """The baseline is the compacted lake."""
-    compacted, *others = sql_data.prepare(folder, "compacted", "resent-1", "resent-10", "tenfold")
-    ask_lake(compacted, "FROM internal.runs")
-    assert not token_files_read(folder / "tenfold", HEATMAP)
-    holding = {file for (file,) in ask_lake(folder / "resent-10", f"SELECT file FROM segments WHERE {ONE_REQUEST}")}
-    assert token_files_read(folder / "resent-10", f"FROM routing WHERE {ONE_REQUEST}") <= holding
-    return [
-        {"query": name, "lake": lake.name}
-        | against(partial(ask_lake, lake, query), partial(ask_lake, compacted, query), 3, same=lake.name != "tenfold")
-        for name, query in {"heatmap": HEATMAP, "balance": BALANCE}.items()
-        for lake in others
-    ]
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (like_for_like, verification, uncompacted, upkeep)}
+    parts = {part.__name__: part for part in (like_for_like, verification, uncompacted)}
     for name in sys.argv[2:] or parts:
         common.save(f"sql_{name}", parts[name](Path(sys.argv[1])))

@@ -1,15 +1,13 @@
 """The data of the SQL and dashboard benchmarks: 200 steps of rollouts drawn from the Granite trace.
 
-A benchmark writes those that it needs and does not find (4.5 GB in all, a few minutes):
+A benchmark writes those that it needs and does not find (4 GB in all, a few minutes):
 
 - lists.parquet: the routing as `list<list<uint8>>`, a row group for each step.
 - counts.parquet: the same routing as a count for each step, layer and expert.
 - compacted: a lake with the same routing.
-- resent-1, resent-10: uncompacted lakes with the same routing in the end. That percentage of the requests came in two
-  turns, of which the second resent the whole history, and 1% more requests were written and then deleted.
-- resent-10-no-deletes: the same without those.
-- tenfold: a compacted lake with ten times the requests in each step. Each repeats its first 16 rows, so that its
-  token files compress to little. Its catalog and rollups are of full size, and the timed queries read nothing else.
+- resent-10-no-deletes: an uncompacted lake with the same routing in the end. 10% of the requests came in two turns, of
+  which the second resent the whole history.
+- resent-10: the same, and 1% more requests were written and then deleted.
 """
 
 import shutil
@@ -28,8 +26,7 @@ from benchmarks import common
 
 RUN = "bench"
 STEPS, TOKENS_PER_STEP = 200, 50_000
-DELETED_SHARE = 0.01
-_REPEATED_ROWS = 16
+RESENT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -95,19 +92,18 @@ def write_counts(path: Path) -> None:
     pq.write_table(pa.table(columns, ["step", "layer", "expert", "n"]), path, compression="zstd")
 
 
-def write_compacted(path: Path, scale: int = 1) -> None:
-    trace = read_trace() if scale == 1 else list(map(_repetitive, read_trace()))
-    run = _create(path)
+def write_compacted(path: Path) -> None:
+    trace, run = read_trace(), _create(path)
     with run.writer() as writer:
         for step in range(STEPS):
-            for request_id, rollout in draw(trace, step, scale * TOKENS_PER_STEP):
+            for request_id, rollout in draw(trace, step, TOKENS_PER_STEP):
                 _append(writer, request_id, rollout, step)
             writer.flush()
     run.compact()
     routelake.Lake(path).gc(grace=0)
 
 
-def write_uncompacted(path: Path, resent_share: float, deleted_share: float = DELETED_SHARE) -> None:
+def write_uncompacted(path: Path, deleted_share: float) -> None:
     trace, random, run, doomed = read_trace(), np.random.default_rng(0), _create(path), []
     with run.writer() as writer:
         for step in range(STEPS):
@@ -116,7 +112,7 @@ def write_uncompacted(path: Path, resent_share: float, deleted_share: float = DE
                 if random.random() < deleted_share:
                     doomed.append(f"{request_id}-deleted")
                     _append(writer, doomed[-1], rollout, step)
-                if random.random() < resent_share:
+                if random.random() < RESENT_SHARE:
                     later_turns.append((request_id, rollout))
                     rows = max(len(rollout.experts) // 2, rollout.prompt_tokens)
                     rollout = replace(rollout, token_ids=rollout.token_ids[: rows + 1], experts=rollout.experts[:rows])
@@ -127,11 +123,6 @@ def write_uncompacted(path: Path, resent_share: float, deleted_share: float = DE
             writer.flush()
     if doomed:
         run.delete(doomed)
-
-
-def _repetitive(rollout: Rollout) -> Rollout:
-    cycle = rollout.prompt_tokens + np.arange(len(rollout.token_ids)) % _REPEATED_ROWS
-    return replace(rollout, token_ids=rollout.token_ids[cycle], experts=rollout.experts[cycle[:-1]])
 
 
 def _create(path: Path) -> routelake.Run:
@@ -155,12 +146,10 @@ def _append(writer: routelake.Writer, request_id: str, rollout: Rollout, step: i
 def prepare(folder: Path, *names: str) -> list[Path]:
     writers: dict[str, Callable[[Path], None]] = {
         "compacted": write_compacted,
-        "resent-1": partial(write_uncompacted, resent_share=0.01),
-        "resent-10": partial(write_uncompacted, resent_share=0.1),
-        "resent-10-no-deletes": partial(write_uncompacted, resent_share=0.1, deleted_share=0),
+        "resent-10": partial(write_uncompacted, deleted_share=0.01),
+        "resent-10-no-deletes": partial(write_uncompacted, deleted_share=0),
         "lists.parquet": write_lists,
         "counts.parquet": write_counts,
-        "tenfold": partial(write_compacted, scale=10),
     }
     return [written(folder / name, writers[name]) for name in names]
 
