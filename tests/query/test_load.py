@@ -195,3 +195,11 @@ def test_many_small_rollups_and_one_large_give_each_step_its_own_load(tmp_path, 
         found = routelake.connect(tmp_path).sql("FROM layer_balance ORDER BY step, layer").fetchall()
         assert_allclose([row[3:8] for row in found], balance(load))
         run.compact()
+
+
+def test_an_hour_begins_at_the_same_time_in_a_scan_and_in_the_rollups(granite_sql):
+    with granite_sql.cursor() as cursor:
+        cursor.execute("SET TimeZone = 'Asia/Kolkata'")
+        query = "SELECT DISTINCT epoch(began_at) % 3600 FROM internal.balance_per('grpo', 'hour', labels := {})"
+        for labels in ({"domain": "code"}, {"sample": "1"}):
+            assert cursor.sql(query.format(labels)).fetchall() == [(0,)]

@@ -50,9 +50,9 @@ WITH summed AS NOT MATERIALIZED (
 load AS NOT MATERIALIZED (
     SELECT
         if(per = 'step', step, NULL) AS step,
-        if(per = 'step', NULL, date_trunc(if(per = 'hour', 'hour', 'minute'), captured_at)) AS began_at,
+        if(per = 'step', NULL, to_timestamp(epoch_us(captured_at) // 1_000_000 // seconds * seconds)) AS began_at,
         layer, expert, sum(tokens)::DOUBLE AS tokens, max(attempt) AS attempt
-    FROM filtered_load(run, $same_load_filters)
+    FROM filtered_load(run, $same_load_filters), (SELECT if(per = 'hour', 3600, 60) AS seconds)
     GROUP BY ALL
 ),
 scanned AS NOT MATERIALIZED (
