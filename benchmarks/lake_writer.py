@@ -82,28 +82,42 @@ def cpu_seconds(writer):
     return sum(int(one[11]) + int(one[12]) for one in fields) / os.sysconf("SC_CLK_TCK")
 
 
-def burst(count=512, length=4400, rounds=3):
-    """Requests that all end at once, packed and counted as the recorder hands them over, into a folder."""
-    words, token_ids = packing.pack(random_experts(16 * length), SHAPE), np.arange(length)
-    parts = [words[:, first : first + length - 1].copy() for first in range(0, 16 * length, length)]
-    valid = np.ones(length - 1, bool)
-    packed = [packing.PackedRows(part, valid, {(0, length - 1): packing.count(part, SHAPE)}) for part in parts]
-    rows = []
-    for name, new_writer in {"run.writer()": routelake.Run.writer, "WriterProcess(run)": WriterProcess}.items():
-        with tempfile.TemporaryDirectory() as folder:
-            run, times = routelake.Lake(folder).create_run("run", SHAPE), []
-            with new_writer(run) as writer:
-                for step in range(rounds):
-                    began, cpu = time.perf_counter(), cpu_seconds(writer)
-                    for number in range(count):
-                        writer.append(f"{step}-{number}", token_ids, packed[number % 16], step=step)
-                    writer.flush()
-                    times.append((time.perf_counter() - began, cpu_seconds(writer) - cpu))
-        seconds, busy = [each[0] for each in times], median(each[1] for each in times)
-        figures = {"seconds": median(seconds), "lowest": min(seconds), "highest": max(seconds)}
-        rates = {"m_tokens_per_second": count * length / median(seconds) / 1e6, "cores_busy": busy / median(seconds)}
-        rows.append({"writer": name, **figures, **rates, "cpu_us_per_token": busy / count / length * 1e6})
-    return rows
+def finished_requests(length, cached):
+    """The rows of 16 requests whose first `cached` are alike, packed and counted as the recorder hands them over."""
+    words, requests = packing.pack(random_experts(16 * length), SHAPE), []
+    for first in range(0, 16 * length, length):
+        own = np.concatenate([words[:, :cached], words[:, first + cached : first + length - 1]], axis=1)
+        counts = {span: packing.count(own[:, slice(*span)], SHAPE) for span in [(0, cached), (cached, length - 1)]}
+        requests.append(packing.PackedRows(own, np.ones(length - 1, bool), counts))
+    return requests
+
+
+def one_burst(new_writer, cached, count=512, length=4400, rounds=3):
+    packed, times = finished_requests(length, cached), []
+    with tempfile.TemporaryDirectory() as folder:
+        run = routelake.Lake(folder).create_run("run", SHAPE, share_prefixes=cached > 0)
+        with new_writer(run) as writer:
+            for step in range(rounds):
+                began, cpu = time.perf_counter(), cpu_seconds(writer)
+                for number in range(count):
+                    token_ids = np.arange(length) + (step * count + number) // 16  # each group's own
+                    writer.append(f"{step}-{number}", token_ids, packed[number % 16], step=step, cached_tokens=cached)
+                writer.flush()
+                times.append((time.perf_counter() - began, cpu_seconds(writer) - cpu))
+    seconds, busy = [each[0] for each in times], median(each[1] for each in times)
+    figures = {"seconds": median(seconds), "lowest": min(seconds), "highest": max(seconds)}
+    rates = {"m_tokens_per_second": count * length / median(seconds) / 1e6, "cores_busy": busy / median(seconds)}
+    return {**figures, **rates, "cpu_us_per_token": busy / count / length * 1e6}
+
+
+def burst():
+    """Requests that all end at once, into a folder: unrelated ones, and groups of 16 that share a cached prompt."""
+    writers = {"run.writer()": routelake.Run.writer, "WriterProcess(run)": WriterProcess}
+    return [
+        {"writer": name, "cached_tokens": cached, **one_burst(new_writer, cached)}
+        for cached in (0, 4096)
+        for name, new_writer in writers.items()
+    ]
 
 
 if __name__ == "__main__":

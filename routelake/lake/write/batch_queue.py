@@ -104,7 +104,8 @@ class BatchQueue:
                 batch.entries.append(entry)
             tail.nbytes += nbytes
             self._memory_bytes += nbytes
-            if tail.nbytes >= self._limits.batch_bytes:
+            tail.likely_shared += self._committer.likely_shared(entry) if isinstance(entry, Segment) else 0
+            if tail.nbytes - tail.likely_shared // 2 >= self._limits.batch_bytes:  # only half: they may not be
                 self._make_due()
                 tail.stop_filling()
                 self._changed.notify_all()

@@ -1,17 +1,19 @@
 """A pair of pipes that carries calls to the writer's process, and their replies.
 
-A multiprocessing Connection would copy each array twice more on the receiving side, where pickle reads it into place.
+Large arrays go through shared memory beside them, in a third of a pipe's time. A multiprocessing Connection would copy
+each array twice more than a pipe does.
 """
 
 import functools
 import io
+import mmap
 import multiprocessing.connection
 import os
 import pickle
-import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -23,40 +25,54 @@ Message = tuple[bytes, list[Any]]
 
 BROKEN = (OSError, EOFError, pickle.UnpicklingError)  # how a channel whose other end has gone fails
 
-_PIPE_BYTES = 2**20  # the most that Linux gives without privileges
+_SHARED_FROM = 32 << 10  # bytes of an array
+_SHARED_BYTES = 32 << 20  # for one message, of which the rest takes the pipe. Only what has been used takes memory.
 
 
 class Channel:
     """One call at a time."""
 
-    def __init__(self, incoming: int, outgoing: int) -> None:
+    DESCRIPTORS = 3
+
+    def __init__(self, incoming: int, outgoing: int, shared: int) -> None:
+        """It takes the descriptors over."""
         self._incoming, self._outgoing = os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb")
+        with os.fdopen(shared, "r+b"):
+            self._shared = np.frombuffer(mmap.mmap(shared, _SHARED_BYTES), np.uint8)
 
     @classmethod
     def new(cls) -> tuple["Channel", list[int]]:
         """The caller's end, and the descriptors from which to make the other."""
-        (take_calls, put_calls), (take_replies, put_replies) = os.pipe(), os.pipe()
-        if sys.platform == "linux":
-            import fcntl
-
-            with suppress(OSError):
-                fcntl.fcntl(put_calls, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        return cls(take_replies, put_calls), [take_calls, put_replies]
+        with nameless_file() as file:
+            file.truncate(_SHARED_BYTES)
+            (take_calls, put_calls), (take_replies, put_replies) = os.pipe(), os.pipe()
+            return cls(take_replies, put_calls, os.dup(file.fileno())), [take_calls, put_replies, os.dup(file.fileno())]
 
     def send(self, message: Message) -> None:
-        pickle.dump(message, self._outgoing, 5)
+        head, buffers = message
+        parts, used = [], 0
+        for buffer in buffers:
+            if _SHARED_FROM <= (size := buffer.raw().nbytes) <= _SHARED_BYTES - used:
+                place, used = slice(used, used + size), used + size
+                self._shared[place], buffer = np.frombuffer(buffer.raw(), np.uint8), place
+            parts.append(buffer)
+        pickle.dump((head, parts), self._outgoing, 5)
         self._outgoing.flush()
 
     def receive(self, timeout: float | None = None) -> Message:
         if timeout is not None and not multiprocessing.connection.wait([self._incoming.fileno()], timeout):
             raise TimeoutError("it does not answer")
-        message: Message = pickle.load(self._incoming)
-        return message
+        head, parts = pickle.load(self._incoming)
+        return head, [self._shared[part].copy() if isinstance(part, slice) else part for part in parts]
 
     def close(self) -> None:
         for part in (self._outgoing.raw, self._incoming):  # what an interrupted call left unsent must not be sent
             with suppress(OSError):
                 part.close()
+
+
+def nameless_file() -> IO[bytes]:
+    return open(os.memfd_create("routelake"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
 
 
 def pack(value: Any) -> Message:

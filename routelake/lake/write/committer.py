@@ -43,7 +43,7 @@ class Prepared:
 
 
 class Committer:
-    """A writer id and its sequence of commits. Only `encode` and `manifest_for` may be called from a second thread.
+    """A writer id and its sequence of commits. A second thread may call `encode`, `manifest_for` and `likely_shared`.
 
     It takes up to `memory_bytes` to remember what it has stored.
     """
@@ -72,6 +72,11 @@ class Committer:
                 self._check_run()
             self._next_check = time.monotonic() + _UPGRADE_SECONDS
         return self._manifest
+
+    def likely_shared(self, segment: Segment) -> int:
+        """Its bytes that will probably become references, since the engine's cache served them."""
+        cached = max(segment.info.cached_tokens - segment.info.start, 0) if self._manifest.share_prefixes else 0
+        return segment.nbytes * cached // len(segment.token_ids)
 
     def current_attempt(self) -> int | None:
         """The run's, for a writer that is being opened. None if the store is out of reach."""

@@ -39,6 +39,7 @@ class QueuedBatch:
     spool_by: float = math.inf  # set by a flush with a timeout
     batch: Batch | None = None  # None once it is only in the spool
     nbytes: int = 0  # in memory
+    likely_shared: int = 0  # of those
     spooled: SpooledBatch | None = None
     prepared: Prepared | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)  # orders spooling against the put of the commit

@@ -9,7 +9,6 @@ import select
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Collection
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Self
@@ -17,7 +16,7 @@ from typing import IO, TYPE_CHECKING, Any, Self
 from routelake.errors import InputError, StorageError
 from routelake.lake.threads import KEEP_HEAP
 from routelake.lake.write.batch_queue import WriterStats
-from routelake.lake.write.channel import BROKEN, Channel, pack, unpack
+from routelake.lake.write.channel import BROKEN, Channel, nameless_file, pack, unpack
 from routelake.lake.write.writer import Writer
 
 if TYPE_CHECKING:
@@ -178,6 +177,6 @@ def _locked_file() -> IO[bytes]:
     """The lock ends with this process. Forks do not inherit it, as they would the end of a pipe."""
     import fcntl
 
-    file = open(os.memfd_create("routelake"), "wb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()  # noqa: SIM115
+    file = nameless_file()
     fcntl.lockf(file, fcntl.LOCK_EX)
     return file

@@ -32,11 +32,12 @@ class _Server:
 
     def accept(self, control: socket.socket) -> None:
         with suppress(OSError):
-            while (received := socket.recv_fds(control, 1, 2))[0]:
-                if len(descriptors := received[1]) == 2:
-                    _in_thread(self._serve, Channel(*descriptors))
-                elif descriptors:  # this process may open no more, and the caller gets an error
-                    os.close(descriptors[0])
+            while (received := socket.recv_fds(control, 1, Channel.DESCRIPTORS))[0]:
+                if len(descriptors := received[1]) == Channel.DESCRIPTORS:
+                    _in_thread(self._serve, descriptors)
+                else:  # this process may open no more, and the caller gets an error
+                    for descriptor in descriptors:
+                        os.close(descriptor)
 
     def wind_up(self) -> tuple[WriterStats, RouteLakeError | None]:
         """Commit, or else spool. Go on while commits land, or while the spool lacks something."""
@@ -57,8 +58,8 @@ class _Server:
             else:
                 return writer.stats, None
 
-    def _serve(self, channel: Channel) -> None:
-        with closing(channel), suppress(*BROKEN):
+    def _serve(self, descriptors: list[int]) -> None:
+        with suppress(*BROKEN), closing(Channel(*descriptors)) as channel:
             while True:
                 channel.send(pack(self._reply(channel.receive())))
 

@@ -226,3 +226,14 @@ def test_a_known_prefix_is_not_counted_again(run, monkeypatch):
         monkeypatch.setattr(packing, "count", lambda words, *rest: counted.append(words.size) or count(words, *rest))
         send(writer, c=sample(2), d=sample(3))
     assert sum(counted) == 2 * 20 * SHAPE.num_moe_layers
+
+
+@pytest.mark.parametrize(("shares", "cached", "commits"), [(True, 4000, 2), (True, 0, 4), (False, 4000, 4)])
+def test_cached_rows_fill_a_batch_half_as_fast_where_they_are_shared(tmp_path, shares, cached, commits):
+    run = Lake(tmp_path).create_run("run", routelake.ModelShape(24, 32, 8), share_prefixes=shares)
+    experts = np.broadcast_to(np.arange(8), (4095, 24, 8))  # 0.86 MB with the tokens
+    with run.writer(batch_bytes=1_500_000, batch_age=1000) as writer:
+        for number in range(8):
+            writer.append(str(number), np.arange(4096), experts, cached_tokens=cached)
+        writer.flush()
+        assert writer.stats.commits == commits
