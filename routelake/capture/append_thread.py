@@ -192,7 +192,8 @@ class AppendThread:
             raise InputError(f"request {request.request_id!r}: token_ids must be a list of at least one integer")
         dropped = item.action == "drop"
         rows = self._checker.join([] if dropped else pieces, token_ids.astype(np.int64, copy=False), request.start)
-        num_rows, num_captured = len(rows.packed.valid), int(np.count_nonzero(rows.packed.valid))
+        num_rows = len(rows.packed.valid)
+        num_captured = int(np.count_nonzero(rows.packed.valid)) if rows.missing_reason else num_rows
         reason, num_dropped = (ABORTED, num_rows) if dropped and num_rows else (rows.missing_reason, rows.num_dropped)
         metadata = SegmentMetadata.of(
             request,

@@ -34,15 +34,6 @@ class Tags:
     episode: str | int | None = _stored(validation.label)
     attempt: int | None = _stored(functools.partial(validation.whole_number, high=2**31 - 1))  # None: the writer's
 
-    @classmethod
-    def of(cls, source: "Tags", /, **changes: Any) -> Self:
-        """The fields that this class shares with `source`, and the `changes`."""
-        shared = {each.name: getattr(source, each.name) for each in _fields(cls) if hasattr(source, each.name)}
-        return cls(**shared | changes)
-
-    def keywords(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in _fields(type(self))}
-
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RequestMetadata(Tags):
@@ -61,6 +52,15 @@ class SegmentMetadata(RequestMetadata):
 
     policy_version: ArrayLike | str | None = None
     missing_reason: str | None = _stored(validation.label)
+
+    @classmethod
+    def of(cls, source: Tags, /, **changes: Any) -> Self:
+        """The fields that this class shares with `source`, and the `changes`."""
+        shared = {each.name: getattr(source, each.name) for each in _fields(cls) if hasattr(source, each.name)}
+        return cls(**shared | changes)
+
+    def keywords(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in _fields(type(self))}
 
     def columns(self) -> dict[str, Any]:
         """The `_stored` fields, checked. The others depend on the arrays, and `build_segment` checks them."""

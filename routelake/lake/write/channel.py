@@ -1,6 +1,6 @@
 """A pair of pipes that carries calls to the writer's process, and their replies.
 
-Large arrays go through shared memory beside them, in a third of a pipe's time. A multiprocessing Connection would copy
+Arrays go through shared memory beside them, in a third of a pipe's time. A multiprocessing Connection would copy
 each array twice more than a pipe does.
 """
 
@@ -25,7 +25,6 @@ Message = tuple[bytes, list[Any]]
 
 BROKEN = (OSError, EOFError, pickle.UnpicklingError)  # how a channel whose other end has gone fails
 
-_SHARED_FROM = 32 << 10  # bytes of an array
 _SHARED_BYTES = 32 << 20  # for one message, of which the rest takes the pipe. Only what has been used takes memory.
 
 
@@ -38,7 +37,7 @@ class Channel:
         """It takes the descriptors over."""
         self._incoming, self._outgoing = os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb")
         with os.fdopen(shared, "r+b"):
-            self._shared = np.frombuffer(mmap.mmap(shared, _SHARED_BYTES), np.uint8)
+            self._shared = memoryview(mmap.mmap(shared, _SHARED_BYTES))
 
     @classmethod
     def new(cls) -> tuple["Channel", list[int]]:
@@ -52,9 +51,9 @@ class Channel:
         head, buffers = message
         parts, used = [], 0
         for buffer in buffers:
-            if _SHARED_FROM <= (size := buffer.raw().nbytes) <= _SHARED_BYTES - used:
+            if (size := buffer.raw().nbytes) <= _SHARED_BYTES - used:
                 place, used = slice(used, used + size), used + size
-                self._shared[place], buffer = np.frombuffer(buffer.raw(), np.uint8), place
+                self._shared[place], buffer = buffer.raw(), place
             parts.append(buffer)
         pickle.dump((head, parts), self._outgoing, 5)
         self._outgoing.flush()
@@ -63,7 +62,7 @@ class Channel:
         if timeout is not None and not multiprocessing.connection.wait([self._incoming.fileno()], timeout):
             raise TimeoutError("it does not answer")
         head, parts = pickle.load(self._incoming)
-        return head, [self._shared[part].copy() if isinstance(part, slice) else part for part in parts]
+        return head, [bytearray(self._shared[part]) if isinstance(part, slice) else part for part in parts]
 
     def close(self) -> None:
         for part in (self._outgoing.raw, self._incoming):  # what an interrupted call left unsent must not be sent
