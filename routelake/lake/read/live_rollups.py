@@ -27,7 +27,7 @@ from routelake.lake.catalog.inheritance import (
 )
 from routelake.lake.catalog.merge import Flags, Merged, column, merge
 from routelake.lake.format import checksum, packing, parquet
-from routelake.lake.format.commit import ID_COLUMNS, Kind, among, of_kind
+from routelake.lake.format.commit import EMPTY, ID_COLUMNS, Kind, among, of_kind
 from routelake.lake.format.packing import PackedRows
 from routelake.lake.format.rollup import SCHEMA, Rollup, Stretch
 from routelake.lake.format.timeline import Timeline
@@ -94,6 +94,23 @@ def _change(merged: Merged, chosen: Flags, response: Flags, sign: int, is_shown:
     return _Change(merged, rows_by("rollup_file", merged, chosen, response), sign, is_shown)
 
 
+def _joined_and_lone(snapshot: Snapshot) -> tuple[Merged, pa.Table]:
+    """The live, unsettled requests that have several segments or a parent. Also the others' rollups and steps.
+
+    Those count as they were written, so they need no merge.
+    """
+    entries = snapshot.state.unsettled.live
+    rows = np.flatnonzero(among(entries, "kind", [Kind.SEGMENT.value]))
+    segments = entries.select(["request_id", "parent", *_STEPS.names]).take(rows)
+    request = np.asarray(segments["request_id"].combine_chunks().dictionary_encode().indices)
+    has_parent = np.asarray(segments["parent"].is_valid().to_numpy(), bool)
+    is_joined = (np.bincount(request)[request] > 1) | has_parent
+    inherited = [snapshot.inheritance.references] if has_parent.any() else []
+    lone = segments.select(_STEPS.names).filter(~is_joined)
+    joined = pa.concat_tables([entries.take(rows[is_joined]) if is_joined.any() else EMPTY, *inherited])
+    return merge(joined), lone.filter(lone["rollup_file"].is_valid())
+
+
 class LiveRollups:
     """For queries, and for compaction.
 
@@ -105,7 +122,8 @@ class LiveRollups:
         self._snapshot = snapshot
         self._spared, self._waiting = spared, waiting
         state = snapshot.state
-        live = snapshot.merged_unsettled
+        live, lone = _joined_and_lone(snapshot)
+        self._joined = live
         deleted = merge(state.unsettled.deleted)
         spans, resolved = live.spans, self._resolved(live)
         rephased = resolved & spans.wins & (spans.response != spans.sampled)
@@ -128,12 +146,12 @@ class LiveRollups:
             np.flatnonzero(np.bincount(spans.segment[counts & spans.routed]))
         )
         pairs = [(file.key, step) for file in checkpointed for step in file.steps]
-        distinct = counted.group_by(_STEPS.names, use_threads=False).aggregate([])
+        distinct = pa.concat_tables([counted, lone]).group_by(_STEPS.names, use_threads=False).aggregate([])
         pairs += zip(*distinct.to_pydict().values(), strict=True)
         self.steps: pa.Table = pa.Table.from_pylist(
             [dict(zip(_STEPS.names, pair, strict=True)) for pair in dict.fromkeys(pairs)], _STEPS
         )
-        """Each rollup file that may still count anything, with each of its steps. After a rewind, some may be empty."""
+        """Each rollup file that may still count anything, with each of its steps. Some of them may be empty."""
 
     def is_stale(self, key: str) -> bool:
         return any(key in change.by_file for change in self._changes)
@@ -222,7 +240,7 @@ class LiveRollups:
                 try:
                     [stretches, *_] = self._fetch(merged, [rows])
                 except FormatError as error:
-                    if merged is self._snapshot.merged_unsettled:
+                    if merged is self._joined:
                         raise
                     logger.warning("the counts of a deleted request stay in expert_load: %s", error)
                 else:
