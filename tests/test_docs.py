@@ -12,28 +12,27 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.cli.tiny_folder import save_tiny_model
 from tests.released.interface import commands
-from tests.tiny_models import tiny_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def run_first_example(page, **names):
+def run_first_example(page):
+    names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1], names)
     return names
 
 
 def test_the_readmes_example_records_replays_and_queries(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    model = tiny_model("qwen3_moe")
-    names = run_first_example("README.md", model=model, prompts=torch.tensor([[5, 6, 7], [8, 9, 10]]))
+    save_tiny_model("ibm-granite/granite-3.1-1b-a400m-instruct")  # a folder of that name comes before the download
+    names = run_first_example("README.md")
     assert names["run"].request_ids() == ["a", "b"]
-    assert model.model.layers[0].mlp.gate.weight.grad.any()
+    assert names["model"].model.layers[0].mlp.gate.weight.grad.any()
     assert "max_vio" in capsys.readouterr().out
 
 
