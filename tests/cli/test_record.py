@@ -1,13 +1,17 @@
 import shlex
+import sys
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import transformers
+from huggingface_hub.utils import are_progress_bars_disabled
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import routelake
+from routelake.cli.options.model import load_model
 from tests.cli.tiny_folder import save_tiny_model
 
 
@@ -39,6 +43,14 @@ def test_record_stores_what_a_forward_pass_over_each_rollout_routes(record, mode
         seen.clear()
         network(torch.from_numpy(routing.token_ids[None, :-1]))
         np.testing.assert_array_equal(np.sort(routing.experts[:-1]), np.sort(torch.stack(seen, 1)))
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_only_a_terminal_sees_the_progress_of_a_download(model, monkeypatch, terminal):
+    transformers.logging.enable_progress_bar()
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    load_model(str(model))
+    assert are_progress_bars_disabled() != terminal
 
 
 def test_recording_again_adds_requests_of_its_own(record, routelake_cli, tmp_path):

@@ -1,5 +1,6 @@
 """Loading a transformers model for a command."""
 
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -32,7 +33,8 @@ def load_model(name: str, dtype: Dtype = Dtype.AUTO, device: str | None = None) 
         raise InputError(f"cannot use the device {device!r}: {_first_line(error)}") from error
     if dtype is Dtype.AUTO and place.type == "cpu":
         dtype = Dtype.FLOAT32  # most CPUs run bfloat16 many times slower
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    if not sys.stderr.isatty():  # a person sees how far a download has come, and a log stays clean
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     return _load(transformers.AutoModelForCausalLM, "model", name, dtype=dtype.value).to(place).eval()
 
 
