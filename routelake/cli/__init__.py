@@ -1,9 +1,11 @@
 """The `routelake` command. Each command imports what is heavy only when it runs."""
 
-import importlib
+import importlib.metadata
 import io
 import os
+import re
 import sys
+from typing import Annotated
 
 import typer
 
@@ -36,16 +38,32 @@ COMMANDS = [
 ]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"routelake {importlib.metadata.version('routelake')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """A data lake for Mixture-of-Experts routing."""
+
+
 def main(arguments: list[str] | None = None) -> None:
     app = typer.Typer(
-        help="A data lake for Mixture-of-Experts routing.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
     for name in COMMANDS:
-        app.command(name)(getattr(importlib.import_module(f"{__name__}.commands.{name}"), name))
+        command = getattr(importlib.import_module(f"{__name__}.commands.{name}"), name)
+        first_sentence = re.split(r"(?<=\.)\s", command.__doc__ or "")[0]  # left alone, the list cuts it short
+        app.command(name, short_help=first_sentence)(command)
+    app.callback()(_options)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # ids may be in a script that the terminal lacks
     try:
