@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from routelake.errors import FormatError, StorageError
@@ -224,7 +225,7 @@ class Catalog:
                     raise
                 return None  # its marker comes first
 
-        def decode(fetched: tuple[tuple[str, int], bytes | None]) -> Commit | None:
+        def decode(fetched: tuple[tuple[str, int], bytes | None]) -> tuple[str, int, pa.Table, str] | None:
             place, data = fetched
             key = self._keys.commit(*place)
             if data is None:
@@ -234,14 +235,16 @@ class Catalog:
                     self._warn_once(key)
                     return None
                 data = self._store.get(key)  # its put has returned, so if it is not whole now, it is damaged
-            return commit.decode(*place, data, self._store.locate(key))
+            location = self._store.locate(key)
+            return *place, parquet.decode(data, commit.SCHEMA, location), location
 
         fetched = parallel_map(lambda lot: list(map(fetch, lot)), in_lots(commit_ids, MAX_THREADS))
         files = list(zip(commit_ids, chain.from_iterable(fetched), strict=True))
-        if len(files) <= _COMMITS_AT_ONCE:
-            return map(decode, files)
-        decoded = map_on_cores(lambda lot: list(map(decode, lot)), in_lots(files, _DECODERS), _DECODERS)
-        return chain.from_iterable(decoded)
+        decoded: Iterable[tuple[str, int, pa.Table, str] | None] = map(decode, files)
+        if len(files) > _COMMITS_AT_ONCE:
+            lots = map_on_cores(lambda lot: list(map(decode, lot)), in_lots(files, _DECODERS), _DECODERS)
+            decoded = chain.from_iterable(lots)
+        return (commit.of_entries(*each) if each else None for each in decoded)  # here, since it needs the GIL
 
     def _hot_copies(self, commit_ids: list[tuple[str, int]]) -> dict[tuple[str, int], bytes]:
         if not (self.takes_hot_copies and self._store.hot_tier and self.manifest.format_version > 1):

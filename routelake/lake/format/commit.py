@@ -86,7 +86,11 @@ def upgrade_notice(writer: str) -> bytes:
 
 
 def decode(writer: str, sequence: int, data: bytes, location: str) -> Commit:
-    entries = parquet.decode(data, SCHEMA, location)
+    return of_entries(writer, sequence, parquet.decode(data, SCHEMA, location), location)
+
+
+def of_entries(writer: str, sequence: int, entries: pa.Table, location: str) -> Commit:
+    """The second half of `decode`."""
     kinds = frozenset(entries["kind"].unique().to_pylist())
     if not len(entries) or not np.array_equal(parquet.filled(entries["index"], -1), np.arange(len(entries))):
         raise FormatError(f"{location} is damaged: entries are missing")

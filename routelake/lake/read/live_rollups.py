@@ -40,7 +40,7 @@ from routelake.lake.threads import cached_property
 logger = logging.getLogger("routelake")
 
 _STEPS = pa.schema([("rollup_file", pa.string()), ("step", pa.int64())])
-_NUM_COLUMNS = len(SCHEMA) + 1  # of the newest version's rollups, as Parquet counts: `labels` is two
+_NEWEST_COLUMN = SCHEMA.names[-1].encode()  # a footer, which holds no user's text, names it if the file has all columns
 _FETCH_BYTES = 64 << 20  # of rows in memory at a time
 
 
@@ -185,11 +185,11 @@ class LiveRollups:
 
     def _serves_as_it_is(self, data: bytes) -> bool:
         timeline = self._snapshot.state.timeline
-        file, columns = parquet.open_columns(data, ["attempt", "step"])
-        if file.metadata.num_columns != _NUM_COLUMNS:
+        if _NEWEST_COLUMN not in data[-8 - int.from_bytes(data[-8:-4], "little") :]:
             return False
         if timeline == Timeline():
             return True
+        file, columns = parquet.open_columns(data, ["attempt", "step"])
         cells = file.read_all(columns, use_threads=False)
         return bool(timeline.holds(column(cells, "attempt"), column(cells, "step")).all())
 
