@@ -124,7 +124,7 @@ def like_for_like(folder: Path) -> list[dict]:
 
 
 def verification(folder: Path) -> list[dict]:
-    compacted, resent = sql_data.prepare(folder, "compacted", "resent-10-no-deletes")
+    compacted, resent = sql_data.prepare(folder, "compacted", "resent-1")
     with common.minio() as bucket:
         store = routelake.Lake(on_minio := f"{bucket}/compacted")._store
         for file in filter(Path.is_file, compacted.rglob("*")):
@@ -132,7 +132,7 @@ def verification(folder: Path) -> list[dict]:
         ask_lake(on_minio, "FROM internal.runs")
         return [
             {"query": name, "lake": lake} | against(partial(ask_lake, url, query), partial(ask_unverified, url, query))
-            for lake, url in {"compacted": compacted, "not compacted": resent, "compacted, MinIO": on_minio}.items()
+            for lake, url in {"compacted": compacted, "resent-1": resent, "compacted, MinIO": on_minio}.items()
             for name, query in VERIFIED.items()
             if url != on_minio or name != "one layer"  # which would take minutes
         ]

@@ -1,13 +1,13 @@
 """The data of the SQL and dashboard benchmarks: 200 steps of rollouts drawn from the Granite trace.
 
-A benchmark writes those that it needs and does not find (4 GB in all, a few minutes):
+A benchmark writes those that it needs and does not find (4.5 GB in all, a few minutes):
 
 - lists.parquet: the routing as `list<list<uint8>>`, a row group for each step.
 - counts.parquet: the same routing as a count for each step, layer and expert.
 - compacted: a lake with the same routing.
 - resent-10-no-deletes: an uncompacted lake with the same routing in the end. 10% of the requests came in two turns, of
   which the second resent the whole history.
-- resent-10: the same, and 1% more requests were written and then deleted.
+- resent-10, resent-1: the same with that percentage, and 1% more requests were written and then deleted.
 """
 
 import shutil
@@ -26,7 +26,7 @@ from benchmarks import common
 
 RUN = "bench"
 STEPS, TOKENS_PER_STEP = 200, 50_000
-RESENT_SHARE = 0.1
+DELETED_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def write_compacted(path: Path) -> None:
     routelake.Lake(path).gc(grace=0)
 
 
-def write_uncompacted(path: Path, deleted_share: float) -> None:
+def write_uncompacted(path: Path, resent_share: float, deleted_share: float = DELETED_SHARE) -> None:
     trace, random, run, doomed = read_trace(), np.random.default_rng(0), _create(path), []
     with run.writer() as writer:
         for step in range(STEPS):
@@ -112,7 +112,7 @@ def write_uncompacted(path: Path, deleted_share: float) -> None:
                 if random.random() < deleted_share:
                     doomed.append(f"{request_id}-deleted")
                     _append(writer, doomed[-1], rollout, step)
-                if random.random() < RESENT_SHARE:
+                if random.random() < resent_share:
                     later_turns.append((request_id, rollout))
                     rows = max(len(rollout.experts) // 2, rollout.prompt_tokens)
                     rollout = replace(rollout, token_ids=rollout.token_ids[: rows + 1], experts=rollout.experts[:rows])
@@ -146,8 +146,9 @@ def _append(writer: routelake.Writer, request_id: str, rollout: Rollout, step: i
 def prepare(folder: Path, *names: str) -> list[Path]:
     writers: dict[str, Callable[[Path], None]] = {
         "compacted": write_compacted,
-        "resent-10": partial(write_uncompacted, deleted_share=0.01),
-        "resent-10-no-deletes": partial(write_uncompacted, deleted_share=0),
+        "resent-1": partial(write_uncompacted, resent_share=0.01),
+        "resent-10": partial(write_uncompacted, resent_share=0.1),
+        "resent-10-no-deletes": partial(write_uncompacted, resent_share=0.1, deleted_share=0),
         "lists.parquet": write_lists,
         "counts.parquet": write_counts,
     }

@@ -33,7 +33,7 @@ from routelake.lake.upkeep.passes import RunUpkeep, Settings
 from routelake.lake.upkeep.retention import Retention
 from routelake.query import results
 
-REPEATS = 9
+REPEATS = 7
 STEPS, TOKENS_PER_STEP, REQUESTS_PER_STEP = 1000, 1_000_000, 64
 MAX_COLUMNS = 200  # as in the dashboard's timeline.js
 # What each page asks for at a refresh.
