@@ -35,6 +35,8 @@ class JobHistory:
         self.upkeep = tender(self.reopen()[1])
         self.oracle = RunOracle(SHAPE)
         self.writers = [(self.run.writer(), 0) for _ in range(3)]  # each with the attempt in which it was opened
+        self.appended_in = {}  # by writer and request, the attempt that its annotations follow
+        self.plans = []  # each with the segment that it stands for
         self.versions = iter(pick.sample(range(1000), 1000))
         self.prompt = self.written(pick.randint(18, 30), has_ids=True, version=1000)
 
@@ -84,6 +86,7 @@ class JobHistory:
         for request_id, written in make_segments(attempt):
             written.append_to(writer, request_id, SHAPE, attempt=None if attempt == own else attempt)
             self.oracle.segments.append(Segment(request_id, attempt, written))
+            self.appended_in[writer, request_id] = attempt
             if self.random.random() < 0.3:
                 writer.flush()
         writer.flush()
@@ -125,19 +128,48 @@ class JobHistory:
             for request_id in self.free_ids(attempt):
                 if parents := sorted(set(WHOLE) & set(self.oracle.requests(attempt))):
                     [segment] = self.oracle.requests(attempt)[parent := self.random.choice(parents)]
-                    start = self.random.randint(1, segment.stop - 1)
-                    own = tuple(self.random.choices(range(1000), k=self.random.randint(2, 5)))
-                    child = self.written(start + len(own), start, token_ids=segment.token_ids[:start] + own)
-                    history = tuple(oracle.merged([segment])[:start])
-                    prompt_tokens = self.random.randint(start, child.stop)
-                    yield request_id, replace(child, parent=parent, inherited=history, prompt_tokens=prompt_tokens)
+                    yield request_id, self.child_of(parent, segment)
 
         if self.is_upgraded:
             self.commit(children)
 
+    def child_of(self, parent, segment):
+        start = self.random.randint(1, segment.stop - 1)
+        own = tuple(self.random.choices(range(1000), k=self.random.randint(2, 5)))
+        child = self.written(start + len(own), start, token_ids=segment.token_ids[:start] + own)
+        history = tuple(oracle.merged([segment])[:start])
+        return replace(child, parent=parent, inherited=history, prompt_tokens=self.random.randint(start, child.stop))
+
+    def branch_before_its_parent(self):
+        """Upkeep comes between the two."""
+        if self.is_upgraded and len(ids := self.free_ids(attempt := self.oracle.attempt)) == 2:
+            parent = self.written(self.random.randint(3, 12))
+            segments = [Segment(ids[1], attempt, self.child_of(ids[0], parent)), Segment(ids[0], attempt, parent)]
+            for segment in segments:
+                with self.run.writer() as writer:
+                    segment.written.append_to(writer, segment.request_id, SHAPE)
+                if segment.written is not parent:
+                    self.random.choice([self.tend, self.compact_and_gc, self.age_out, self.delete_an_attempt])()
+            self.oracle.segments += segments
+
+    def locate(self):
+        live = [each for each in self.oracle.segments if self.oracle.shows(each, self.oracle.attempt)]
+        whole = [each for each in live if each.request_id in WHOLE]
+        self.plans += zip(self.run.locate(each.request_id for each in whole), whole, strict=True)
+
+    def fetch(self):
+        """A plan gives its request as it was located, for at least as long as any attempt has that."""
+        routings = routelake.fetch([plan for plan, _ in self.plans], missing_ok=True)
+        for routing, (_, segment) in zip(routings, self.plans, strict=True):
+            if routing:
+                oracle.assert_equal(routing, [segment.written])
+            else:
+                assert segment not in self.oracle.segments
+
     def annotate(self):
         writer, attempt, _ = self.a_writer()
-        reward = Reward(self.random.choice(PIECED), attempt, self.random.random())
+        request_id = self.random.choice(PIECED)
+        reward = Reward(request_id, self.appended_in.get((writer, request_id), attempt), self.random.random())
         writer.annotate(reward.request_id, reward=reward.value)
         self.oracle.rewards.append(reward)
         if self.is_upgraded:

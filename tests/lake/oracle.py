@@ -120,20 +120,24 @@ def assert_reads_equal(run, requests, unread=()):
     assert run.request_ids() == sorted(requests)
     requests = {request_id: segments for request_id, segments in requests.items() if request_id not in unread}
     routings = run.get_many(requests)
-    for (request_id, segments), routing in zip(requests.items(), routings, strict=True):
-        read = [
-            Token(
-                token_id=None if routing.token_ids[i] == -1 else routing.token_ids[i],
-                row=tuple(map(tuple, routing.experts[i].tolist())) if routing.valid[i] else None,
-                phase=routing.phase[i],
-                logprob=None if math.isnan(routing.logprobs[i]) else routing.logprobs[i],
-                version=None if routing.policy_version[i] == -1 else routing.policy_version[i],
-            )
-            for i in range(len(routing.valid))
-        ]
-        assert read == [replace(token, step=None, cached=False) for token in merged(segments)], request_id
-        assert (routing.complete, routing.step) == (is_complete(segments), last(segments).step)
+    for segments, routing in zip(requests.values(), routings, strict=True):
+        assert_equal(routing, segments)
     return routings
+
+
+def assert_equal(routing, segments):
+    read = [
+        Token(
+            token_id=None if routing.token_ids[i] == -1 else routing.token_ids[i],
+            row=tuple(map(tuple, routing.experts[i].tolist())) if routing.valid[i] else None,
+            phase=routing.phase[i],
+            logprob=None if math.isnan(routing.logprobs[i]) else routing.logprobs[i],
+            version=None if routing.policy_version[i] == -1 else routing.policy_version[i],
+        )
+        for i in range(len(routing.valid))
+    ]
+    assert read == [replace(token, step=None, cached=False) for token in merged(segments)], routing.request_id
+    assert (routing.complete, routing.step) == (is_complete(segments), last(segments).step)
 
 
 def assert_views_equal(url, shape, requests, expired_load=(), **options):

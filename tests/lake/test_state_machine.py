@@ -202,6 +202,9 @@ WEIGHTS = {
     History.resend: 2,
     History.sample: 5,
     History.branch: 5,
+    History.branch_before_its_parent: 3,
+    History.locate: 2,
+    History.fetch: 1,
     History.restart: 3,
     History.retry: 2,
     History.annotate: 4,
@@ -248,4 +251,5 @@ def test_get_routing_and_expert_load_equal_the_oracle_through_any_history(seed, 
     history.compact_and_gc()
     history.check_all()
     history.check_an_abandoned_attempt()
+    history.fetch()
     fsspec.filesystem("memory").rm(history.url, recursive=True)
