@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from routelake.errors import RouteLakeError
 from routelake.lake.catalog.each_run import RUN_FAULTS, ByRun, each_run
-from routelake.lake.catalog.manifests import is_deleted
 from routelake.lake.catalog.merge import NO_TOKEN_IDS, Merged, column
 from routelake.lake.catalog.references import whole_segments
 from routelake.lake.catalog.state import CatalogState, named_requests
@@ -58,7 +57,6 @@ __all__ = [
     "files_of",
     "gc_each_run",
     "is_another",
-    "is_deleted",
     "lake_upkeep",
     "locally",
     "manifest_of",

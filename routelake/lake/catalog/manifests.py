@@ -68,11 +68,6 @@ def create_manifest(store: Store, wanted: Manifest) -> Manifest | None:
     return read_manifest(store, folder)
 
 
-def is_deleted(store: Store, manifest: Manifest) -> bool:
-    current = read_manifest(store, manifest.keys.folder)
-    return current is None or current.uid != manifest.uid
-
-
 def current_manifest(store: Store, opened: Manifest) -> Manifest:
     """That of a run which was opened earlier, and may have been upgraded or deleted since."""
     current = read_manifest(store, opened.keys.folder)
