@@ -41,10 +41,14 @@ class MissingExtraError(RouteLakeError, ImportError):
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Turn a failed import of another package into one line that names the extra to install."""
+    """Turn a failed import of another package into one line that names the extra to install.
+
+    Of nested blocks the outermost decides, since an inner one's extra would bring only a part of what is needed.
+    """
     try:
         yield
-    except ModuleNotFoundError as error:
+    except (ModuleNotFoundError, MissingExtraError) as error:
         raise MissingExtraError(
-            f"{error.name} is not installed: install routelake with its '{extra}' extra, as routelake[{extra}]"
+            f"{error.name} is not installed: install routelake with its '{extra}' extra, as routelake[{extra}]",
+            name=error.name,
         ) from error

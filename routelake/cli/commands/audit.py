@@ -11,7 +11,7 @@ from routelake.cli.options.filters import StepRange, step_range
 from routelake.cli.options.lake import LakeUrl, RunName
 from routelake.cli.options.model import DeviceOption, Dtype, DtypeOption, ModelName, load_model
 from routelake.cli.output.terminal import note, print_table, progress_bar, visible
-from routelake.errors import InputError, NotFoundError
+from routelake.errors import InputError, NotFoundError, needs_extra
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
 
@@ -48,7 +48,8 @@ def audit(
     into = f"{run}-trainer" if into is None else validation.text("--into", into)
     _check_sibling(opened, into, source, model)
 
-    from routelake.train import RoutingDataset
+    with needs_extra("transformers"):
+        from routelake.train import RoutingDataset
 
     dataset = RoutingDataset(source, batch_size, steps=step_range(steps), where=where, rank=0, world_size=1)
     request_ids = dataset.request_ids[:limit]
