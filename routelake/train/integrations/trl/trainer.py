@@ -11,12 +11,13 @@ import trl
 from routelake.errors import InputError
 from routelake.train.integrations.job.settings import Settings
 from routelake.train.integrations.trl import internals
+from routelake.train.integrations.trl.checkpoints import WholeCheckpoints
 from routelake.train.integrations.trl.training import Training
 
 _DEFAULT_LAKE = "_routelake"  # in `output_dir`. transformers pushes no folder to the Hub whose name begins so.
 
 
-class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
+class GRPOTrainer(WholeCheckpoints):
     """It records its rollouts' routing, and replays it. `routelake` is the lake's URL, or a mapping of settings.
 
     The lake is a folder in `output_dir` unless one is given. The run is named after `run_name`, or else `output_dir`.
