@@ -30,8 +30,9 @@ def run_first_example(page):
 def test_the_readmes_example_records_replays_and_queries(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     save_tiny_model("ibm-granite/granite-3.1-1b-a400m-instruct")  # a folder of that name comes before the download
-    names = run_first_example("README.md")
-    assert names["run"].request_ids() == ["a", "b"]
+    run_first_example("README.md")
+    names = run_first_example("README.md")  # a reader may well run it again
+    assert names["run"].request_ids() == ["river"]
     assert names["model"].model.layers[0].mlp.gate.weight.grad.any()
     assert "max_vio" in capsys.readouterr().out
 
