@@ -1,6 +1,6 @@
 """Many writers, commits and requests, on MinIO.
 
-    python -m benchmarks.lake_scale [writers|visible|polling|ranks|tended|backlog|delete|open]...
+    python -m benchmarks.lake_scale [writers|visible|ranks|tended|backlog|delete|open]...
 
 `open` first builds its two runs in a folder, which takes minutes. Set LAKE_SCALE_FOLDER to keep them for the next time.
 """
@@ -22,8 +22,7 @@ import numpy as np
 import routelake
 from benchmarks.common import GRANITE, minio, save, spread, trace
 from benchmarks.s3_calls import recorded, round_trips
-from routelake.lake.format import commit
-from routelake.lake.internal import manifest_of, snapshot_of, store_of
+from routelake.lake.internal import manifest_of, store_of
 from routelake.lake.threads import parallel_map
 from routelake.lake.upkeep.passes import RunUpkeep, Settings
 
@@ -96,29 +95,6 @@ def visible(bucket, count=200):
             delays.append(results.get() - begun)
     follower.join()
     return [{"requests": count, "p50_s": np.median(delays), "p99_s": np.percentile(delays, 99), "max_s": max(delays)}]
-
-
-def polling(bucket):
-    """Calls for one look that finds nothing new. The commits hold one annotation each, and have markers."""
-    rows = []
-    for commits, live in [(100, 4), (10_000, 4), (256, 256)]:
-        run = routelake.Lake(url := f"{bucket}/polling-{commits}").create_run("run", GRANITE)
-        store, run_keys, each = store_of(run), manifest_of(run).keys, commits // live
-
-        def put(place, store=store, run_keys=run_keys, each=each):
-            entry = {"kind": "annotation", "request_id": "a", "annotations": [("reward", 1.0)], "attempt": 0}
-            store.put(run_keys.commit(*place), commit.encode(*place, [entry]))
-            if place[1] == each - 1:
-                store.put(run_keys.marker(*place), b"")
-
-        ids = [run_keys.next_writer([]) for _ in range(live)]
-        parallel_map(put, [(writer, sequence) for writer in ids for sequence in range(each)])
-        assert len(snapshot_of(run).state.commits) == commits
-        with recorded(url) as calls:
-            snapshot_of(run)
-        seconds = calls[-1].ended - calls[0].begun
-        rows.append({"commits": commits, "live_writers": live, "requests": len(calls), "seconds": seconds})
-    return rows
 
 
 def _step(writer, step, count, tokens):
@@ -274,7 +250,7 @@ def open_and_get(bucket):
     return rows
 
 
-PARTS = {"writers": writers, "visible": visible, "polling": polling, "ranks": ranks, "tended": tended}
+PARTS = {"writers": writers, "visible": visible, "ranks": ranks, "tended": tended}
 PARTS |= {"backlog": backlog, "delete": delete, "open": open_and_get}
 
 if __name__ == "__main__":
