@@ -8,6 +8,6 @@ def log_through(engine_logger: logging.Logger) -> None:
     ours = logging.getLogger("routelake")
     ours.parent = engine_logger
     ours.setLevel(ours.level)  # which clears the cached answers of `isEnabledFor`
-    for name, each in logging.root.manager.loggerDict.items():
+    for name, each in logging.root.manager.loggerDict.copy().items():  # other threads may add loggers
         if name.partition(".")[0] == "routelake" and isinstance(each, logging.Logger):
             each.disabled = False

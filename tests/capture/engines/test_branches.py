@@ -10,10 +10,11 @@ from starlette.responses import StreamingResponse
 from routelake.capture.engines.serving.branches import Branches
 from routelake.capture.engines.serving.key_header import KeyHeader, note_key
 from routelake.capture.engines.serving.tags import Tags
+from routelake.errors import InputError
 
 
-def serve(branches, prompt, output, **tags):
-    turn = branches.begin(Tags(**{"request_id": "t"} | tags), prompt, repr((prompt, output)))
+def serve(branches, prompt, output, media=(), **tags):
+    turn = branches.begin(Tags(**{"request_id": "t"} | tags), prompt, repr((prompt, output)), media)
     branches.end(turn, output)
     return turn.tags
 
@@ -47,6 +48,28 @@ def test_of_turns_that_run_at_once_one_continues(branches):
 def test_a_turn_that_sampled_nothing_lends_no_rows(branches):
     serve(branches, [1, 2, 3, 4, 5, 6, 7, 8, 9], [])
     assert serve(branches, [1, 2, 3, 4, 5, 6, 7, 8, 0, 0], [1]).start == 5
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"), [("cat", "cat", (None, 0)), ("cat", "dog", ("t", 2)), (None, None, ("t", 2))]
+)
+def test_another_image_behind_the_same_tokens_is_a_changed_history(first, second, expected):
+    branches = Branches()
+    serve(branches, [1, 2, 9, 9, 9, 3], [4, 5], [(2, first)])
+    later = serve(branches, [1, 2, 9, 9, 9, 3, 4, 5, 6], [7], [(2, second)])
+    assert (later.parent, later.start) == expected
+
+
+def test_a_refused_turn_leaves_no_trace(branches):
+    for name in ("t", "new"):
+        branches.withdraw(branches.begin(Tags(request_id=name), [1, 2, 3, 4, 5, 6, 7, 7, 7], "too long"))
+        assert serve(branches, [1, 2, 3, 4, 5, 6, 8], [9], request_id=name) == Tags(request_id=name, episode=name)
+
+
+def test_a_start_past_the_prompt_is_refused_and_leaves_the_id_free(branches):
+    with pytest.raises(InputError, match="only 3 tokens"):
+        serve(branches, [1, 2, 3], [4], request_id="new", start=4)
+    assert serve(branches, [1, 2, 3], [4], request_id="new").request_id == "new"
 
 
 def test_another_attempt_begins_afresh(branches):

@@ -1,13 +1,14 @@
 """The plugins' `branch` option. A front end never waits for the lake, so it goes by the turns that it has served."""
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from routelake.capture.engines.serving.tags import Tags
+from routelake.capture.engines.serving.tags import Tags, check_start
 from routelake.lake.format.branches import History, branch_key, branch_point, family_of, num_shared
 
 _MAX_TOKENS = 2**26  # that are remembered: 256 MiB
@@ -37,16 +38,24 @@ class Branches:
     def __init__(self) -> None:
         self._families: LRUCache[tuple[int | None, str], _Family] = LRUCache(_MAX_TOKENS, _Family.size)
 
-    def begin(self, tags: Tags, prompt_token_ids: Sequence[int], engine_id: str) -> Turn:
-        """`tags` are `named`. One that gives its own `parent` stays as it is."""
+    def begin(
+        self, tags: Tags, prompt_token_ids: Sequence[int], engine_id: str, media: Iterable[tuple[int, object]] = ()
+    ) -> Turn:
+        """`tags` are `named`. One that gives its own `parent` keeps it, and its key.
+
+        `media` has the first position of each image, video or sound, and a hash of it. One without a hash equals none.
+        """
         assert tags.request_id is not None
         prompt, name = np.array(prompt_token_ids, np.int32), family_of(tags.request_id)
+        for position, content in media:  # their tokens are all alike, so one becomes a number that no token has
+            prompt[position : position + 1] = -2 - (zlib.crc32(str(content or engine_id).encode()) >> 2)
         family = self._families.get((tags.attempt, name)) or _Family()
         if tags.episode is None:
             tags = replace(tags, episode=name)
         if tags.parent is None and tags.request_id in family.histories:
             tags = _placed(family, tags, prompt, engine_id)
         assert tags.request_id is not None
+        check_start(tags.start, len(prompt))
         family.histories.setdefault(tags.request_id, _NOTHING._replace(num_rows=tags.start))
         family.running.add(tags.request_id)
         self._families[tags.attempt, name] = family
@@ -61,9 +70,17 @@ class Branches:
             family.histories[key] = History(token_ids, len(token_ids) - 1)
         elif turn.tags.parent is None:  # it may be stored, but without routing
             family.histories[key] = family.histories[key]._replace(token_ids=token_ids)
-        else:  # the engine may have refused it, and then nothing records its parent
+        else:  # it may not have reached the scheduler, and then nothing records its parent
             family.histories.pop(key, None)
         self._families[turn.tags.attempt, family_of(key)] = family
+
+    def withdraw(self, turn: Turn) -> None:
+        """In place of `end`, for a turn that the engine has refused, and of which nothing is stored."""
+        family, key = turn.family, turn.tags.request_id
+        assert key is not None
+        family.running.discard(key)
+        if not len(family.histories.get(key, _NOTHING).token_ids):
+            family.histories.pop(key, None)
 
 
 def _placed(family: _Family, tags: Tags, prompt: NDArray[np.int32], engine_id: str) -> Tags:

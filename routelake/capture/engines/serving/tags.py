@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from routelake import validation
 from routelake.capture.engines.serving.options import known_keys
+from routelake.errors import InputError
 from routelake.lake.format import metadata
 from routelake.lake.format.versions import VERSIONS
 
@@ -42,6 +43,11 @@ class Tags(metadata.Tags):
     def check_for(self, format_version: int) -> None:
         """Refuse, while the caller can still be told, what the run cannot hold."""
         VERSIONS[format_version].check({"parent": self.parent, "episode": self.episode, "attempt": self.attempt})
+
+
+def check_start(start: int, num_prompt_tokens: int) -> None:
+    if start > num_prompt_tokens:
+        raise InputError(f"routelake's start is {start}, but the prompt has only {num_prompt_tokens} tokens")
 
 
 def version_number(version: Any) -> int | None:

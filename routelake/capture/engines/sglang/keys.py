@@ -44,9 +44,8 @@ def as_text(tags: Tags) -> str:
     return json.dumps(tags.request_fields() | {"request_id": tags.request_id})
 
 
-def check_start(text: str, num_prompt_tokens: int) -> None:
-    if (start := (json.loads(text) or {}).get("start", 0)) > num_prompt_tokens:
-        raise InputError(f"routelake's start is {start}, but the prompt has only {num_prompt_tokens} tokens")
+def start_in(text: str) -> int:
+    return int((json.loads(text) or {}).get("start", 0))
 
 
 def tags_at_scheduler(custom_params: Any, only_tagged: bool) -> Tags | None:

@@ -89,7 +89,7 @@ def check_version(version: str) -> None:
         )
 
 
-def check_settings(setting: Callable[[str], Any]) -> None:
+def check_settings(setting: Callable[[str], Any], branch: bool = False) -> None:
     """`setting` gives the value of a server argument, or in capitals of an environment variable."""
     for reason, names in _UNSUPPORTED.items():
         for name in names:
@@ -98,6 +98,8 @@ def check_settings(setting: Callable[[str], Any]) -> None:
                 flag = name if name.isupper() else f"--{name.replace('_', '-')}"
                 given = flag if value is True else f"{flag} {value}"
                 raise InputError(f"routing cannot be recorded with {given}: {reason}")
+    if setting("disaggregation_mode") == "prefill" and branch:
+        raise InputError("a prefill server cannot take the option branch: its keys would not be the decode server's")
     if (algorithm := setting("speculative_algorithm")) not in _SPECULATION:
         known = ", ".join(filter(None, _SPECULATION))
         raise InputError(f"routing cannot be recorded with --speculative-algorithm {algorithm}, only with {known}")

@@ -6,9 +6,10 @@ import uuid
 import weakref
 from array import array
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from concurrent.futures import Future
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm.distributed import get_tp_group
@@ -19,17 +20,19 @@ from routelake.capture.engines.serving.branches import Branches, Turn
 from routelake.capture.engines.serving.guard import Guard
 from routelake.capture.engines.serving.key_header import note_key
 from routelake.capture.engines.serving.options import Options
-from routelake.capture.engines.serving.tags import Tags
+from routelake.capture.engines.serving.tags import Tags, check_start
 from routelake.capture.engines.vllm import internals
 from routelake.capture.engines.vllm.messages import CONTROL, DELIVER, ROUTE, START, TAGS, Delivery
 from routelake.models.patches import wrap
 
 
-def read_tags(given: Any, format_version: int) -> Tags:
+def read_tags(given: Any, format_version: int, prompt: Sized | None = None) -> Tags:
     """From an object, or from its JSON text, which is all that `vllm_xargs` can carry."""
     try:
         tags = Tags.read(json.loads(given) if isinstance(given, str) else given)
         tags.check_for(format_version)
+        if prompt is not None:
+            check_start(tags.start, len(prompt))
     except ValueError as error:
         raise VLLMValidationError(f"routelake: {error}", parameter=TAGS) from None
     return tags
@@ -79,10 +82,10 @@ class FrontEnd:
         return [answer for answers in await asyncio.gather(*calls) for answer in answers]
 
     def _add_request(self, original: Callable[..., None], request: Any, *args: Any, **kwargs: Any) -> None:
-        params = request.sampling_params
-        given = dict(params.extra_args or {})
+        given = dict(request.sampling_params.extra_args or {})
+        prompt = request.prompt_token_ids if self._branches is None else None  # or they choose the start
         # An error here is the caller's, so it is raised.
-        tags = None if given.get(TAGS) is None else read_tags(given[TAGS], self._format_version)
+        tags = None if given.get(TAGS) is None else read_tags(given[TAGS], self._format_version, prompt)
         key = None
         original(request, *args, **kwargs)
         with self.guard("taking a request"):
@@ -90,12 +93,13 @@ class FrontEnd:
                 raise NotImplementedError("a request whose input is streamed is not recorded")
             if tags is not None or not self._only_tagged:
                 state = self._states[request.request_id]
-                state.routelake = self._watch(state, tags or Tags(), given.get(ROUTE))
+                state.routelake = self._watch(request, state, tags or Tags(), given.get(ROUTE))
+                request.sampling_params = params = copy(request.sampling_params)  # a prompt's samples share theirs
                 params.extra_args = given | {START: state.routelake.tags.start}
                 key = state.routelake.tags.request_id
         note_key(key)
 
-    def _watch(self, state: Any, tags: Tags, route: Any) -> _Watched:
+    def _watch(self, request: Any, state: Any, tags: Tags, route: Any) -> _Watched:
         """The key follows the id and the choice's index in the reply, which some routes hide from the engine."""
         num_samples = 1 if state.parent_req is None else state.parent_req.n
         reply_id, choice, several = state.external_req_id, state.request_index, num_samples > 1
@@ -106,7 +110,9 @@ class FrontEnd:
             several = several or several_prompts or choice > 0
         named, turn = tags.named(self._prefix + reply_id, choice if several else None), None
         if self._branches is not None and state.prompt_token_ids:
-            turn = self._branches.begin(named, state.prompt_token_ids, self._prefix + state.request_id)
+            named = replace(named, start=min(named.start, len(state.prompt_token_ids) - 1))  # too late to refuse it
+            media = [(each.mm_position.offset, each.identifier) for each in request.mm_features or ()]
+            turn = self._branches.begin(named, state.prompt_token_ids, self._prefix + state.request_id, media)
             named = turn.tags
         keys = vars(state.parent_req or state).setdefault("routelake_keys", {})
         keys[state.request_index] = named.request_id

@@ -27,9 +27,11 @@ NAMES = {
         "request_states add_request process_outputs abort_requests _finish_request _update_stats_from_finished"
     ),
     "vllm.v1.engine.output_processor:RequestState": "external_req_id prompt_token_ids detokenizer logprobs_processor",
+    "vllm.v1.engine:EngineCoreRequest": "prompt_token_ids mm_features",
+    "vllm.multimodal.inputs:MultiModalFeatureSpec": "identifier mm_position",
     "vllm.v1.request:Request": "_all_token_ids num_prompt_tokens num_computed_tokens sampling_params",
     "vllm.v1.core.sched.scheduler:Scheduler": (
-        "requests kv_cache_manager kv_cache_config schedule _preempt_request _free_request"
+        "requests kv_cache_manager kv_cache_config schedule _preempt_request _free_request get_num_unfinished_requests"
     ),
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool get_blocks",
     "vllm.v1.core.block_pool:BlockPool": "get_new_blocks",

@@ -51,7 +51,8 @@ class SchedulerTap:
             with self._guard("storing a request"):
                 self._store(Delivery(*delivery))
         with self._guard("storing a request"):
-            if self._events and not self._scheduler.has_unfinished_requests():  # no step is coming
+            # No step is coming. Those that a stop string or an abort has ended are only about to be removed.
+            if self._events and self._scheduler.get_num_unfinished_requests() <= len(self._delivered):
                 self.control("nothing", None)
 
     def control(self, action: str, value: Any) -> list[dict[str, Any]]:

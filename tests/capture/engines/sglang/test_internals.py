@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from routelake.capture.engines.sglang import start
-from tests.capture.engines.sglang.live import LIVE, PYTHON
+from tests.capture.engines.sglang.live import LIVE, PYTHON, environment
 
 pytestmark = LIVE
 
@@ -22,7 +22,7 @@ MEMBERS = {
     "entrypoints.engine": "_attached tokenizer_manager loop",
     "entrypoints.http_server": "ORJSONRequest execute_warmups requests app",
     "managers.io_struct": "BaseReq ShutdownReq GenerateReqInput hook_custom_types tokenized_requests sock_send "
-    "is_single batch_size parallel_sample_num input_embeds bootstrap_host session_params",
+    "is_single batch_size parallel_sample_num input_embeds bootstrap_host session_params mm_inputs",
     "managers.tokenizer_manager": "_result_dispatcher _subprocess_watchdog auto_create_handle_loop event_loop "
     "rid_to_state send_to_scheduler wait_for_schedulers_to_exit",
     "managers.scheduler": "_request_dispatcher send_control_output tp_worker tree_cache req_to_token_pool "
@@ -30,7 +30,7 @@ MEMBERS = {
     "managers.req": "origin_input_ids output_ids output_ids_through_stop send_token_offset extend_end holds_kv "
     "req_pool_idx kv_committed_len cached_tokens retraction_count finished_reason to_finish return_logprob "
     "output_token_logprobs_val return_routed_experts multimodal_inputs bootstrap_host",
-    "managers.req_types": "mm_items im_token_id video_token_id audio_token_id pad_value modality",
+    "managers.req_types": "mm_items im_token_id video_token_id audio_token_id padding_values modality offsets hash",
     "managers.cache_controller": "write_queue load_queue host_indices device_indices mem_pool_host",
     "model_executor.model_runner": "decode_cuda_graph_runner runner_ids max_token_pool_size",
     "model_executor.runner.decode_cuda_graph_runner": "bs captured_req_width",
@@ -69,6 +69,21 @@ def test_every_private_name_is_where_the_plugin_expects_it(srt):
         if name not in names_defined_in(srt / f"{module.replace('.', '/')}.py")
     ]
     assert not moved, f"update routelake/capture/engines/sglang/internals: SGLang no longer has {moved}"
+
+
+def test_every_hash_that_stands_in_for_an_image_becomes_its_token(tmp_path):
+    code = """
+from array import array
+from sglang.srt.managers.mm_utils import pad_mm_tokens
+from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalInputs
+from routelake.capture.engines.sglang.internals.scheduler import _media_tokens
+image = MultimodalDataItem(modality=Modality.IMAGE, offsets=[(1, 9)])
+image.set_identity(bytes(32))
+media, prompt = MultimodalInputs(mm_items=[image], im_token_id=7), [3, *[7] * 9, 4]
+padded, tokens = pad_mm_tokens(array("q", prompt), media), _media_tokens([media])
+assert 7 not in padded and [tokens.get(each, each) for each in padded] == prompt, padded
+"""
+    subprocess.run([PYTHON, "-c", code], env=environment(tmp_path), check=True)
 
 
 def test_every_refused_setting_still_exists(srt):

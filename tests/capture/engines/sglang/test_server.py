@@ -179,11 +179,14 @@ def test_a_changed_history_becomes_a_branch(server, model, streamed):
     assert server.generate([*branch.token_ids.tolist(), 9], routelake=tags)["meta_info"]["routelake_key"] == key
 
 
-def test_a_refused_request_is_not_stored(server):
-    before = server.flush()["requests"]
-    for body in ({"input_ids": [5] * 600}, {"input_ids": [5, 6], "routelake": {"start": 3}}):
+def test_a_refused_request_is_not_stored_and_its_id_stays_free(server):
+    before, tags = server.flush()["requests"], {"request_id": "refused"}
+    too_long = {"input_ids": [5] * 600, "routelake": tags}
+    for body in (too_long, {"input_ids": [5, 6], "routelake": tags | {"start": 3}}):
         assert server.http.post("/generate", json=body).status_code == 400
+    assert "error" in server.http.post("/generate", json=too_long | {"stream": True}).text
     assert server.flush()["requests"] == before
+    assert server.generate([5, 6], routelake=tags)["meta_info"]["routelake_key"] == "refused"
 
 
 @pytest.mark.parametrize("retracted", [False, True])

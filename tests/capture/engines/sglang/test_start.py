@@ -71,6 +71,13 @@ def test_a_setting_that_cannot_be_recorded_is_named(setting, named):
         start.check_settings((usual | setting).get)
 
 
+def test_a_prefill_server_cannot_choose_branches():
+    start.check_settings({"disaggregation_mode": "prefill"}.get)
+    start.check_settings({"disaggregation_mode": "decode"}.get, branch=True)
+    with pytest.raises(InputError, match="prefill server"):
+        start.check_settings({"disaggregation_mode": "prefill"}.get, branch=True)
+
+
 def test_a_refusal_can_be_caught_and_otherwise_is_the_exit_message():
     with pytest.raises(RouteLakeError) as refused, start.refusing():
         raise InputError("no")

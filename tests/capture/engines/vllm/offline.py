@@ -75,6 +75,8 @@ class Check:
 
         family, special = SETUPS[setup]
         self.setup, self.model = setup, str(folder / "model")
+        self.branch = setup == "in_process"
+        ours = {"lake": str(folder / "lake"), "run": "r", "batch_age": 600, "branch": self.branch}
         options = {
             "dtype": "bfloat16" if ON_GPU else "float32",
             "enforce_eager": not ON_GPU,
@@ -88,7 +90,7 @@ class Check:
             "block_size": 32,
             "gpu_memory_utilization": 0.05,
             "disable_log_stats": False,
-            "additional_config": {"routelake": {"lake": str(folder / "lake"), "run": "r", "batch_age": 600}},
+            "additional_config": {"routelake": ours},
         } | special
         if speculation := options.get("speculative_config"):
             speculation["num_speculative_tokens"] = 3
@@ -193,6 +195,36 @@ def tags_and_turns(check):
     assert [routing.request_id for routing in samples] == ["pair#0", "pair#1"]
 
 
+def each_sample_of_a_later_turn_has_its_own_start(check):
+    if check.branch:
+        [first] = check.llm.generate(check.prompt(40), check.params(n=2, tags={"request_id": "fork"}), use_tqdm=False)
+        history = [*first.prompt_token_ids, *first.outputs[1].token_ids]
+        later = check.params(n=2, tags={"request_id": "fork", "start": len(history) - 1})
+        [second] = check.llm.generate(check.prompt(9, history), later, use_tqdm=False)
+        check.control.flush()
+        branched, continued = check.run.get_many([sample.routelake_key for sample in second.outputs])
+        assert (branched.parent, continued.request_id) == ("fork#0", "fork#1")
+        for routing, sample in zip((branched, continued), second.outputs, strict=True):
+            check.compare_rows(routing, sample.routed_experts)
+
+
+def a_start_past_the_prompt_loses_no_sampled_row(check):
+    from vllm.exceptions import VLLMValidationError
+
+    prompt, params = check.prompt(10), check.params(tags={"request_id": "late", "start": 20})
+    if check.branch:
+        check.llm.generate(prompt, params, use_tqdm=False)
+        check.control.flush()
+        assert [part.start for part in check.run.segments("late")] == [9]
+        return
+    try:
+        check.llm.generate(prompt, params, use_tqdm=False)
+    except VLLMValidationError as error:
+        assert "only 10 tokens" in str(error)
+    else:
+        raise AssertionError("it was not refused")
+
+
 def an_abort_stores_what_the_caller_had(check):
     engine, prompt = check.llm.llm_engine, check.prompt(30)
     engine.add_request("a", prompt, check.params(900, tags={"request_id": "aborted"}))
@@ -275,6 +307,8 @@ def main(setup, folder):
         cached_tokens_are_the_engines_own_count,
         stop_strings_cut_what_the_engine_ran_on_to,
         tags_and_turns,
+        each_sample_of_a_later_turn_has_its_own_start,
+        a_start_past_the_prompt_loses_no_sampled_row,
         an_abort_stores_what_the_caller_had,
         a_new_version_and_a_reset_in_mid_reply_keep_the_rows_that_sampled,
         nothing_is_stored_while_suspended,
@@ -290,7 +324,8 @@ def main(setup, folder):
     stats = check.control.stats()
     print(f"{check.differing} of {check.rows} rows differ, {check.metric('num_preemptions')} preemptions")
     assert (failed, stats["errors"], stats["lost_requests"]) == ([], 0, 0)
-    check.llm.generate(check.prompt(9), check.params(tags={"request_id": "last"}), use_tqdm=False)  # with no flush
+    last = check.params(tags={"request_id": "last"}, stop=["w"])  # which no step and no flush follows
+    assert check.llm.generate(check.prompt(9), last, use_tqdm=False)[0].outputs[0].finish_reason == "stop"
 
 
 if __name__ == "__main__":

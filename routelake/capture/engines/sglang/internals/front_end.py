@@ -25,7 +25,7 @@ from starlette.exceptions import HTTPException
 from routelake.capture.engines.serving.branches import Branches
 from routelake.capture.engines.serving.key_header import KeyHeader, note_key
 from routelake.capture.engines.serving.options import Options
-from routelake.capture.engines.serving.tags import Tags
+from routelake.capture.engines.serving.tags import Tags, check_start
 from routelake.capture.engines.sglang import keys, start
 from routelake.capture.engines.sglang.control import Controller
 from routelake.capture.engines.sglang.internals.common import Answer, Command, Hook, around, shape_of
@@ -50,7 +50,9 @@ def _check_launch(original: Hook, server_args: Any) -> None:
     with start.refusing():
         options, view = start.read_options(), resolving_view(server_args)
         if options is not None:
-            start.check_settings(lambda name: getattr(envs, name).get() if name.isupper() else getattr(view, name))
+            start.check_settings(
+                lambda name: getattr(envs, name).get() if name.isupper() else getattr(view, name), options.branch
+            )
             options.open_run(shape_of(model_config_of(server_args)), view.model_path)
     original(server_args)
 
@@ -154,7 +156,7 @@ def _attach_tags(original: Hook, manager: Any, message: Any) -> Any:
             if request.session_params is None:
                 if manager.routelake.branches is not None:
                     text = _begin_turn(manager.routelake.branches, state, request, text)
-                keys.check_start(text, len(request.input_ids or ()))
+                check_start(keys.start_in(text), len(request.input_ids or ()))
             request.sampling_params = params = copy(request.sampling_params)
             params.custom_params = {**(params.custom_params or {}), keys.FIELD: text}
     return original(manager, message)
@@ -166,7 +168,9 @@ def _begin_turn(branches: Branches, state: Any, request: Any, text: str) -> str:
         note_key(None)
         return text
     if not hasattr(state, "routelake_turn"):  # SGLang may send a request again
-        state.routelake_turn = branches.begin(tags, request.input_ids, f"{request.rid} {uuid.uuid4()}")
+        items = request.mm_inputs.mm_items if request.mm_inputs is not None else ()
+        media = [(item.offsets[0][0] if item.offsets else 0, item.hash) for item in items]
+        state.routelake_turn = branches.begin(tags, request.input_ids, f"{request.rid} {uuid.uuid4()}", media)
         note_key(state.routelake_turn.tags.request_id)
     return keys.as_text(state.routelake_turn.tags)
 
@@ -181,12 +185,19 @@ def _show_key(original: Hook, manager: Any, obj: Any, state: Any, *args: Any, **
 async def _with_key(branches: Branches, state: Any, replies: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
     """A turn that its caller gave up stays running, since nobody knows how far the engine took it."""
     async with aclosing(replies):
-        async for reply in replies:
-            if turn := getattr(state, "routelake_turn", None):
-                reply["meta_info"]["routelake_key"] = turn.tags.request_id
-                if state.finished:
-                    branches.end(turn, state.output_ids)
-            yield reply
+        try:
+            async for reply in replies:
+                if turn := getattr(state, "routelake_turn", None):
+                    reply["meta_info"]["routelake_key"] = turn.tags.request_id
+                    if not state.output_ids and (reply["meta_info"].get("finish_reason") or {}).get("status_code"):
+                        branches.withdraw(turn)
+                    elif state.finished:
+                        branches.end(turn, state.output_ids)
+                yield reply
+        except Exception:  # which is how a refusal comes when the reply is not streamed
+            if state.finished and not state.output_ids and (turn := getattr(state, "routelake_turn", None)):
+                branches.withdraw(turn)
+            raise
 
 
 @around("entrypoints.engine.Engine.shutdown")

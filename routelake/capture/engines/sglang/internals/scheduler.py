@@ -176,11 +176,11 @@ def _rows_in_buffer(runner: Any, batch: Any, ran_decode_graph: bool) -> tuple[in
 
 
 def _media_tokens(media: Any) -> dict[int, int]:
-    """SGLang puts a hash of an image, a video or a sound in place of the tokens that stand for it."""
+    """SGLang puts a few hashes of an image, a video or a sound, in turn, in place of the tokens that stand for it."""
     tokens: dict[int, int | None] = {}
     for each in filter(None, media or ()):
         by_kind = {"IMAGE": each.im_token_id, "VIDEO": each.video_token_id, "AUDIO": each.audio_token_id}
-        tokens |= {item.pad_value: by_kind[item.modality.name] for item in each.mm_items}
+        tokens |= {pad: by_kind[item.modality.name] for item in each.mm_items for pad in item.padding_values()}
     return {stand_in: token_id for stand_in, token_id in tokens.items() if token_id is not None}
 
 
