@@ -30,6 +30,6 @@ def sql(
     if query is None:
         query = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     if not query.strip():
-        raise InputError(f'give a query, such as: routelake sql {lake} "FROM runs"')
+        raise InputError('give a lake and a query, such as: routelake sql my-lake "FROM runs"')
     with open_lake(lake, attempt, abandoned) as connection:
         answer(connection, query, output_format)
