@@ -80,6 +80,7 @@ def demo(
         metadata={"audit_of": RUN},
     )
     _show_replay(network, run.get_many(request_ids[::4]), trainer)
+    console().print("The KL of so few tokens is noisy: either row can come out lower. Audit more rollouts to judge.")
     mismatch = _log_mismatch(opened, run, step)
     try:
         opened.run(STAGED_RUN)
