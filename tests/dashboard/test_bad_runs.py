@@ -11,6 +11,12 @@ from tests.dashboard.test_server import chart, get
 from tests.query import faults
 
 
+@pytest.fixture(autouse=True)
+def nothing_read_ahead(monkeypatch):
+    """Or the server might have read a file before the test damages it."""
+    monkeypatch.setattr("routelake.dashboard.app._Api._open_runs", lambda *_: None)
+
+
 @pytest.mark.parametrize(
     ("fault", "compacted", "cause"),
     [
