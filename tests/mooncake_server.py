@@ -29,10 +29,13 @@ class Master:
 
     def start(self):
         program = Path(INSTALLED.origin).with_name("mooncake_master")
-        flags = f"--rpc_port={self.port}", f"--metrics_port={free_port()}", "--rpc_thread_num=2"
+        metrics_port = free_port()
+        flags = f"--rpc_port={self.port}", f"--metrics_port={metrics_port}", "--rpc_thread_num=2"
         self.process = subprocess.Popen([program, *flags, *self._flags], stderr=subprocess.DEVNULL)
         while self.process.poll() is None:
-            with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            with suppress(OSError):
+                for port in (self.port, metrics_port):
+                    socket.create_connection(("127.0.0.1", port)).close()
                 return
             time.sleep(0.02)
         raise RuntimeError("mooncake_master did not start")

@@ -107,7 +107,7 @@ def demo(
         f"{command} runs {url}",
         f'{command} sql {url} "{_BY_DOMAIN}"',
         f'{command} sql {url} "FROM routing LIMIT 16"',
-        f"{command} audit {url} --run {RUN} --model {shlex.quote(model)} --dtype bfloat16 --limit 4",
+        f"{command} audit {url} --run {RUN} --model {shlex.quote(model)} --dtype bfloat16",
         f"{command} record {url} --run mine --model {shlex.quote(model)} --prompts YOUR_PROMPTS.csv",
     ):
         print(visible(f"  {line}"))
