@@ -118,9 +118,8 @@ class RowChecker:
         layout = self.layout
         num_words = layout.num_columns * (cuts[-1] - cuts[0])
         span_counts = words[num_words:].view(np.int32).reshape(len(cuts) - 1, -1)
-        return words[:num_words].reshape(layout.num_columns, -1), span_counts[
-            :, : layout.num_layers * layout.num_experts
-        ]
+        columns = words[:num_words].reshape(layout.num_columns, -1)
+        return columns, span_counts[:, : layout.num_layers * layout.num_experts]
 
     def _all_counted(self, span_counts: NDArray[Any], num_rows: int) -> bool:
         return bool(span_counts.sum() == num_rows * self.layout.num_layers * self.layout.top_k)

@@ -185,7 +185,7 @@ class LiveRollups:
 
     def _serves_as_it_is(self, data: bytes) -> bool:
         timeline = self._snapshot.state.timeline
-        if _NEWEST_COLUMN not in data[-8 - int.from_bytes(data[-8:-4], "little") :]:
+        if _NEWEST_COLUMN not in data[checksum.footer_start(data) :]:
             return False
         if timeline == Timeline():
             return True
