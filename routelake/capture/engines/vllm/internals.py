@@ -11,13 +11,14 @@ import torch
 
 from routelake.errors import InputError
 
-TESTED = ("0.30", "0.35")
+TESTED = ("0.30", "0.35", "0.36")
 
 # For each class or module, the names that the plugin wraps, calls or reads. Its source must define each.
+# Where releases differ, `|` stands between their names.
 NAMES = {
     "vllm.v1.engine.core:EngineCore": "scheduler model_executor shutdown set_weight_version",
     "vllm.v1.engine.core:EngineCoreProc": "input_queue _handle_client_request _reject_utility_in_shutdown",
-    "vllm.v1.engine.core": "get_kv_cache_configs",
+    "vllm.v1.engine.core": "plan_kv_cache|get_kv_cache_configs",
     "vllm.v1.engine.utils": "get_engine_process_shutdown_timeout",
     "vllm.v1.engine.core_client:MPClient": "core_engines utility_results",
     "vllm.v1.engine.core_client:SyncMPClient": "_send_input call_utility",
@@ -66,7 +67,7 @@ def moved_names() -> list[str]:
             source = inspect.getsource(find(path))
         except (ImportError, AttributeError):
             source = ""
-        moved += [f"{path}.{name}" for name in names.split() if not re.search(rf"\b{name}\b", source)]
+        moved += [f"{path}.{name}" for name in names.split() if not re.search(rf"\b({name})\b", source)]
     return moved
 
 
@@ -76,7 +77,7 @@ def check_version(untested: bool) -> None:
         return
     if not untested:
         raise InputError(
-            f"routelake has been run in vLLM {' and '.join(TESTED)}, and this is {version}: "
+            f"routelake has been run in vLLM {', '.join(TESTED)}, and this is {version}: "
             'to try it all the same, add "untested_version": true to its option'
         )
     if moved := moved_names():
@@ -94,10 +95,16 @@ def wrap_class(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, replacement)
 
 
+def kv_planner() -> tuple[Any, str]:
+    """Where the function lies that shares out the KV cache's memory. The first thing that it returns is a plan."""
+    core = find("engine.core")
+    return core, "plan_kv_cache" if hasattr(core, "plan_kv_cache") else "get_kv_cache_configs"  # before 0.36
+
+
 def token_group(kv_cache_config: Any) -> tuple[int, int]:
     """The KV cache group that keeps a slot for every token of a request: its number, and its page size."""
     for number, group in enumerate(kv_cache_config.kv_cache_groups):
-        if hasattr(group, "manager_cls"):  # 0.35
+        if hasattr(group, "manager_cls"):  # from 0.35
             if group.manager_cls.__name__ == "FullAttentionManager" and group.uses_slot_mapping:
                 return number, group.block_size
         elif importlib.import_module("vllm.v1.kv_cache_interface").is_full_attention_spec(group.kv_cache_spec):
@@ -114,7 +121,7 @@ def step_buffers(runner: Any, group: int) -> tuple[torch.Tensor, torch.Tensor, t
 
 def own_capturer(runner: Any) -> Any:
     """vLLM's, if `--enable-return-routed-experts` is on."""
-    connector = getattr(runner, "aux_output_connector", None)  # 0.35
+    connector = getattr(runner, "aux_output_connector", None)  # from 0.35
     return getattr(runner, "routed_experts_capturer", None) if connector is None else connector._capturer
 
 
@@ -122,6 +129,12 @@ def new_capturer(config: Any, kv_cache_config: Any) -> Any:
     capturer = find("RoutedExpertsCapturer")
     more = [kv_cache_config] if "kv_cache_config" in inspect.signature(capturer).parameters else []  # 0.30
     return capturer(config.scheduler_config.max_num_batched_tokens, config, *more)
+
+
+def buffered_ids(capturer: Any, layer: int) -> torch.Tensor:
+    """One layer's part of a capturer's buffer. With 0.36's `compact_layers`, that has no room for dense layers."""
+    slots = getattr(capturer, "layer_slots", None)
+    return capturer.device_buffer[:, layer if slots is None else slots[layer]]  # type: ignore[no-any-return]
 
 
 def num_local_tokens(config: Any, num_routed: int) -> int:

@@ -57,7 +57,7 @@ class RouterTap:
         if layer == self._shape.moe_layers[0]:
             self._ids = {}
             self._recording.recorder._note_launching(True)
-        self._ids[layer] = self._capturer.device_buffer[:num_tokens, layer] if self._buffered else ids
+        self._ids[layer] = internals.buffered_ids(self._capturer, layer)[:num_tokens] if self._buffered else ids
         if self._copies is not None and not (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
             self._copies[layer] = self._ids[layer].clone()
         if layer == self._shape.moe_layers[-1]:

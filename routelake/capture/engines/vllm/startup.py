@@ -91,7 +91,7 @@ def _install() -> None:
         internals.wrap_class(engine, "__init__", _start_front_end)
     internals.wrap_class(internals.find(":EngineCore"), "__init__", _start_core)
     internals.wrap_class(internals.find("WorkerWrapperBase"), "initialize_from_config", _start_worker)
-    wrap(internals.find("engine.core"), "get_kv_cache_configs", _leave_room)
+    wrap(*internals.kv_planner(), _leave_room)
     wrap(internals.find("engine.utils"), "get_engine_process_shutdown_timeout", _allow_time_to_stop)
 
 
