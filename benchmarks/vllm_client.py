@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import re
 import time
 import uuid
 from dataclasses import dataclass, field
@@ -27,6 +28,12 @@ class Client:
         async with self.session.post(path, data=msgspec.json.encode(body)) as reply:
             assert reply.status == 200, await reply.text()
             return msgspec.json.decode(await reply.read())
+
+    async def num_eager_steps(self):
+        """So far, of those that ended a prompt. vLLM has CUDA graphs for steps of up to 512 tokens."""
+        async with self.session.get("/metrics") as reply:
+            found = re.findall(r'^vllm:iteration_tokens_total_bucket.*le="(.*?)".* (.*)', await reply.text(), re.M)
+        return float(dict(found)["+Inf"]) - float(dict(found)["512.0"])
 
     async def sample(self, key, prompt, num_tokens, *, step, stream, start=0, final=True):
         """The new tokens. Later turns ask only for the rows from `start` on, of vLLM's own capture and of ours."""

@@ -79,11 +79,14 @@ async def measure(server, workload):
     everything, near = list(server.processes()), [server.front_end, psutil.Process()]
     async with connect(server.url) as session:
         client = Client(session, server.routing)
+        steps_before = await client.num_eager_steps()
         near_before, all_before, began = cpu_seconds(near), cpu_seconds(everything), time.perf_counter()
         await workload(client)
         replied = time.perf_counter()
         stats = await client.post("/routelake/flush", {}) if server.routing in ("routelake", "both") else {}
         seconds = time.perf_counter() - began
+        near_after, all_after = cpu_seconds(near), cpu_seconds(everything)
+        eager_steps = await client.num_eager_steps() - steps_before
     assert not any(stats.get(name) for name in ("errors", "lost_requests", "rows_missing", "rows_dropped")), stats
     assert len(client.rows) == (len(client.keys) if server.routing in ("vllm", "both") else 0)
     return client, {
@@ -91,8 +94,9 @@ async def measure(server, workload):
         "flush_seconds": began + seconds - replied,
         "tokens_per_second": client.num_tokens / seconds,
         "p99_gap_ms": 1e3 * float(np.percentile(client.gaps, 99)),
-        "front_end_and_client_cpu_seconds": cpu_seconds(near) - near_before,
-        "server_cpu_seconds": cpu_seconds(everything) - all_before,
+        "front_end_and_client_cpu_seconds": near_after - near_before,
+        "server_cpu_seconds": all_after - all_before,
+        "eager_steps": eager_steps,
     }
 
 

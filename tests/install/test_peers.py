@@ -10,6 +10,7 @@ from tests.install.requirements import uv
 pytestmark = pytest.mark.peers
 
 PEERS = {
+    "vllm-0.36": ["vllm==0.36.0"],
     "vllm-0.35": ["vllm==0.35.0"],
     "vllm-0.30": ["vllm==0.30.0"],
     "sglang": ["sglang==1.0.1"],

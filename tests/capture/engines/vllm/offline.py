@@ -27,6 +27,14 @@ SETUPS = {
         "qwen3_moe",
         {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}},
     ),
+    "draft_model": ("qwen3_moe", {"speculative_config": {"method": "draft_model"}}),  # the model drafts for itself
+    "buffered": (  # from 0.36
+        "qwen3_moe",
+        {
+            "worker_extension_cls": f"{__package__}.always_buffered.Extension",
+            "aux_output_config": {"compact_layers": True},
+        },
+    ),
     "sized_by_vllm": (  # it needs the GPU to itself
         "qwen3_moe",
         {"kv_cache_memory_bytes": None, "num_gpu_blocks_override": None, "gpu_memory_utilization": 0.15},
@@ -93,7 +101,7 @@ class Check:
             "additional_config": {"routelake": ours},
         } | special
         if speculation := options.get("speculative_config"):
-            speculation["num_speculative_tokens"] = 3
+            speculation |= {"num_speculative_tokens": 3} | ({"model": self.model} if setup == "draft_model" else {})
         self.llm = LLM(self.model, **options)
         self.control, self.run = control(self.llm), routelake.Lake(folder / "lake").run("r")
         self.rng = np.random.default_rng(0)
@@ -133,7 +141,8 @@ class Check:
         if own is None:
             wrong = (np.sort(ours) != np.sort(self.forward(routing.token_ids[:-1]))).any((1, 2))
         else:
-            wrong = (ours != own[: len(ours), list(routing.layers)]).any((1, 2))
+            layers = slice(None) if self.setup == "buffered" else list(routing.layers)
+            wrong = (ours != own[: len(ours), layers]).any((1, 2))
         # Another implementation breaks near ties in another way, and in bfloat16 there are many.
         allowed = 0 if own is not None else len(ours) * (0.6 if ON_GPU else 0.01)
         assert (wrong & valid).sum() <= allowed, (routing.request_id, np.flatnonzero(wrong & valid))

@@ -13,7 +13,7 @@ from tests.s3_server import free_port
 pytestmark = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTELAKE_VLLM_PYTHON to start a vLLM")]
 
 # One GPU cannot hold two ranks, and the others need Triton's kernels or differ only there.
-_GPU_ONLY = {"eager", "speculation", "sized_by_vllm", "sliding_window", "linear_attention"}
+_GPU_ONLY = {"eager", "speculation", "draft_model", "buffered", "sized_by_vllm", "sliding_window", "linear_attention"}
 _ELSEWHERE = {"rebalanced"} | ({"tensor_parallel", "expert_parallel"} if ON_GPU else _GPU_ONLY)
 
 
@@ -30,7 +30,7 @@ def test_the_lake_holds_what_the_engine_routed(setup, tmp_path):
     print(log.read_text()[-12000:])
     assert status == 0
     assert "lacks" in log.read_text()  # our warning of the rows that were cached while suspended
-    assert ("copies each layer's expert ids" in log.read_text()) == (setup == "expert_parallel")
+    assert ("copies each layer's expert ids" in log.read_text()) == (setup in ("expert_parallel", "buffered"))
     run, deadline = routelake.Lake(tmp_path / "lake").run("r"), time.monotonic() + 20
     while "last" not in run.request_ids() and time.monotonic() < deadline:
         time.sleep(0.2)
