@@ -27,7 +27,10 @@ SETUPS = {
         "qwen3_moe",
         {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}},
     ),
-    "draft_model": ("qwen3_moe", {"speculative_config": {"method": "draft_model"}}),  # the model drafts for itself
+    "draft_model": (  # the model drafts for itself, which vLLM's own capture does not allow
+        "qwen3_moe",
+        {"speculative_config": {"method": "draft_model"}, "enable_return_routed_experts": False},
+    ),
     "buffered": (  # from 0.36
         "qwen3_moe",
         {
@@ -177,7 +180,7 @@ def chunks_prefixes_samples_and_preemptions(check):
 
 
 def cached_tokens_are_the_engines_own_count(check):
-    check.generate(prompt := check.prompt(150), check.params())
+    check.generate(prompt := check.prompt(700), check.params())
     [output] = check.llm.generate(prompt, check.params(), use_tqdm=False)
     [routing] = check.compare([output])
     [segment] = whole_segments(snapshot_of(check.run).lookup([routing.request_id])[0].segments).to_pylist()
@@ -253,8 +256,10 @@ def a_new_version_and_a_reset_in_mid_reply_keep_the_rows_that_sampled(check):
     check.step_until(lambda outputs: outputs and len(outputs["c"].outputs[0].token_ids) > 5)
     check.control.set_policy_version(5)
     paused = ON_GPU and check.setup != "alone"
-    if paused:  # with its own capture or a connector, vLLM 0.35 cannot reset the cache under a step
+    if paused:  # with its own capture or a connector, vLLM cannot reset the cache under a step
         check.llm.sleep(0, mode="keep")
+        if check.setup == "in_process":  # nobody else collects the step in flight
+            check.llm.llm_engine.step()
     assert check.llm.reset_prefix_cache(reset_running_requests=True)
     if paused:
         check.llm.wake_up()
@@ -264,7 +269,7 @@ def a_new_version_and_a_reset_in_mid_reply_keep_the_rows_that_sampled(check):
 
 
 def nothing_is_stored_while_suspended(check):
-    prompt, before = check.prompt(100), check.run.request_ids()
+    prompt, before = check.prompt(700), check.run.request_ids()  # a hybrid model's pages have 320 tokens
     check.control.suspend()
     check.llm.generate(prompt, check.params(), use_tqdm=False)
     check.control.resume()
@@ -273,7 +278,8 @@ def nothing_is_stored_while_suspended(check):
     [output] = check.llm.generate(prompt, check.params(), use_tqdm=False)
     check.control.flush()
     valid = check.run.get(output.outputs[0].routelake_key).valid[:-1]
-    assert not valid[: output.num_cached_tokens].any() and valid[output.num_cached_tokens :].all()
+    cached = output.num_cached_tokens
+    assert cached and not valid[:cached].any() and valid[cached:].all()
 
 
 def kv_that_comes_back_is_missing_though_the_table_once_held_the_same_tokens(check):
