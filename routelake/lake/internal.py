@@ -3,10 +3,11 @@
 They may also use `format/`, `store/`, `shape.py` and `threads.py`, which know nothing of a run's state.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TypeVar
 
-from routelake.errors import RouteLakeError
+from routelake.errors import InputError, NotFoundError, RouteLakeError
 from routelake.lake.catalog.each_run import RUN_FAULTS, ByRun, each_run
 from routelake.lake.catalog.merge import NO_TOKEN_IDS, Merged, column
 from routelake.lake.catalog.references import whole_segments
@@ -21,6 +22,7 @@ from routelake.lake.read.plan import PackedPlans, Plan, checked_plans, split_pla
 from routelake.lake.read.ranged_fetch import Fetcher, files_of
 from routelake.lake.read.snapshot import Snapshot, check_positions
 from routelake.lake.run import Run
+from routelake.lake.shape import ModelShape
 from routelake.lake.store import Store
 from routelake.lake.upkeep.compact import CompactReport
 from routelake.lake.upkeep.gc import GcReport
@@ -57,6 +59,7 @@ __all__ = [
     "files_of",
     "gc_each_run",
     "is_another",
+    "join_run",
     "lake_upkeep",
     "locally",
     "manifest_of",
@@ -75,6 +78,21 @@ __all__ = [
 ]
 
 Result = TypeVar("Result")
+
+
+def join_run(
+    lake: Lake, name: str, shape: ModelShape, rollup_labels: Iterable[str] | None, model: str | None, shares: bool
+) -> Run:
+    """For a job's engines and trainers, of which the first creates the run. Only that one's `model` and `shares` count.
+
+    A model's folder may differ from process to process.
+    """
+    try:
+        lake.run(name)
+    except NotFoundError:
+        with suppress(InputError):  # another process has just made it, or the call below names the cause again
+            return lake.create_run(name, shape, model=model, rollup_labels=rollup_labels, share_prefixes=shares)
+    return lake.create_run(name, shape, rollup_labels=rollup_labels)
 
 
 def read_runs(lake: Lake, read: Callable[[Run], Result]) -> ByRun[Result]:

@@ -1,13 +1,13 @@
 """The one option that turns a plugin on."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from routelake import validation
-from routelake.errors import InputError, NotFoundError
+from routelake.errors import InputError
 from routelake.lake.format.versions import VERSIONS
+from routelake.lake.internal import join_run
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
@@ -48,21 +48,11 @@ class Options:
         return cls(**given)
 
     def open_run(self, shape: ModelShape, model: str) -> Run:
-        """Create the run, or check that it has this shape. A model's folder may differ from start to start."""
-        run = self._create_or_open(Lake(self.lake, hot_tier=self.hot_tier), shape, model)
+        lake = Lake(self.lake, hot_tier=self.hot_tier)
+        run = join_run(lake, self.run, shape, self.rollup_labels, model, self.share_prefixes)
         if self.branch and run.format_version == 1:
             raise VERSIONS[1].refuse("branches")
         return run
-
-    def _create_or_open(self, lake: Lake, shape: ModelShape, model: str) -> Run:
-        try:
-            lake.run(self.run)
-        except NotFoundError:
-            with suppress(InputError):  # another engine has just made it, or the call below names the cause again
-                return lake.create_run(
-                    self.run, shape, model=model, rollup_labels=self.rollup_labels, share_prefixes=self.share_prefixes
-                )
-        return lake.create_run(self.run, shape, rollup_labels=self.rollup_labels)
 
     def for_writer(self) -> dict[str, Any]:
         return {name: value for name in _WRITER_OPTIONS if (value := getattr(self, name)) is not None}

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
 from routelake import validation
-from routelake.errors import InputError, NotFoundError
+from routelake.errors import InputError
 from routelake.lake.internal import Settings as UpkeepSettings
+from routelake.lake.internal import join_run
 from routelake.lake.lake import Lake
 from routelake.lake.run import Run
 from routelake.lake.shape import ModelShape
@@ -87,19 +88,8 @@ class Settings:
         return Lake(self.lake, hot_tier=self.engine.get("hot_tier"))
 
     def open_run(self, shape: ModelShape, model: str | None = None) -> Run:
-        """Create the run, or check that it has this shape. An engine may have made it, with options of its own."""
-        lake = self.open_lake()
-        try:
-            lake.run(self.run)
-        except NotFoundError:
-            try:
-                shares = self.engine.get("share_prefixes") is not False
-                return lake.create_run(
-                    self.run, shape, model=model or None, rollup_labels=self.rollup_labels, share_prefixes=shares
-                )
-            except InputError:  # another process has just made it, or the call below names the cause again
-                pass
-        return lake.create_run(self.run, shape, rollup_labels=self.rollup_labels)
+        shares = self.engine.get("share_prefixes") is not False
+        return join_run(self.open_lake(), self.run, shape, self.rollup_labels, model or None, shares)
 
 
 def _engine_options(name: str, options: Any) -> dict[str, Any]:
