@@ -29,7 +29,11 @@ SETUPS = {
     ),
     "draft_model": (  # the model drafts for itself, which vLLM's own capture does not allow
         "qwen3_moe",
-        {"speculative_config": {"method": "draft_model"}, "enable_return_routed_experts": False},
+        {
+            "speculative_config": {"method": "draft_model"},
+            "enable_return_routed_experts": False,
+            "max_num_batched_tokens": 4096,  # after a full step, an MoE's drafts outgrow vLLM's locked workspace
+        },
     ),
     "buffered": (  # from 0.36
         "qwen3_moe",
