@@ -126,7 +126,8 @@ class CacheMirror:
         kv_slots, *rest = self._last_step
         fronts = kv_slots.view(len(accepted), -1)[:, : accepted.shape[1]]
         depth = fronts.shape[1]
-        moves = torch.arange(depth, device=fronts.device) <= num_drafts[:, None]
+        # On a GPU an index of -1 would not raise here, but end the engine.
+        moves = (torch.arange(depth, device=fronts.device) <= num_drafts[:, None]) & (accepted[:, :depth] >= 0)
         targets = kv_slots.new_full((len(kv_slots) + 1,), -1)  # the last takes what does not move
         targets.scatter_(0, torch.where(moves, accepted[:, :depth], len(kv_slots)).long().flatten(), fronts.flatten())
         self._step(targets[:-1], *rest)

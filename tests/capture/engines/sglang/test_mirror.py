@@ -107,6 +107,13 @@ def test_the_accepted_path_of_a_tree_moves_to_the_front(scheduler):
     assert (scheduler.marks("a"), scheduler.marks("b")) == ([30, 34, 33], [35, 37])
 
 
+def test_a_path_that_is_shorter_than_its_count_moves_only_what_it_names(scheduler):
+    scheduler.step([10, 11, 12], [5, 6, 7], [30, 31, 32], [0, 1, 1])
+    scheduler.mirror.accept_drafts(torch.tensor([[0, 2, -1]]), torch.tensor([2]))
+    scheduler.end("a", [5, 7, 8, 9], [10, 11, 12])
+    assert scheduler.marks("a") == [30, 32, None]
+
+
 def test_a_retracted_request_keeps_its_rows_through_a_flush_of_the_cache(scheduler):
     scheduler.step([1, 2], [7, 8], [10, 12])
     scheduler.end("a", [7, 8, 9], [1, 2], reason=None, retracted=True)
