@@ -1,7 +1,8 @@
-"""A real SGLang on the CPU, tiny models for it, and transformers as the judge of their routing."""
+"""A real SGLang, tiny models for it, and transformers as the judge of their routing."""
 
 import base64
 import contextlib
+import json
 import os
 import random
 import string
@@ -24,6 +25,7 @@ from tests.tiny_models import VOCAB_SIZE, tiny_model
 
 HERE = Path(__file__).parent
 PYTHON = os.environ.get("ROUTELAKE_SGLANG_PYTHON")
+GPU_PYTHON = os.environ.get("ROUTELAKE_SGLANG_GPU_PYTHON")
 LIVE = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTELAKE_SGLANG_PYTHON: see .ci/sglang-env")]
 ADMIN = {"Authorization": "Bearer admin"}
 # With ignore_eos SGLang would reserve KV for the whole reply, and never retract.
@@ -34,6 +36,16 @@ ON_A_CPU = {
     "attention_backend": "torch_native",
     "sampling_backend": "pytorch",
     "grammar_backend": "none",
+    "max_total_tokens": 4096,
+    "random_seed": 0,
+}
+ON_A_GPU = {
+    "dtype": "bfloat16",
+    "attention_backend": "triton",
+    "moe_runner_backend": "triton",
+    "sampling_backend": "pytorch",
+    "grammar_backend": "none",
+    "mem_fraction_static": 0.9,
     "max_total_tokens": 4096,
     "random_seed": 0,
 }
@@ -60,18 +72,22 @@ def save_model(folder, family="qwen3_moe", seed=0, **overrides):
     return model
 
 
-def environment(folder, **more):
+def environment(folder, gpu=False, **more):
     ours = {
         name: value for name, value in os.environ.items() if not name.startswith(("ROUTELAKE_", "TRITON_", "PYTHON"))
     }
-    return ours | {
+    for_a_cpu = {
         "PYTHONPATH": f"{HERE / 'stand_ins'}{os.pathsep}{HERE.parents[3]}",
-        "SGLANG_HOST_IP": "127.0.0.1",  # or it learns its address from a socket towards a public one
-        "GLOO_SOCKET_IFNAME": "lo",
-        "HF_HUB_OFFLINE": "1",
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # or it wants a NUMA node for each rank
         "TORCHDYNAMO_DISABLE": "1",
+    }
+    return ours | {
+        **({"PYTHONPATH": str(HERE.parents[3])} if gpu else for_a_cpu),
+        "SGLANG_HOST_IP": "127.0.0.1",  # or it learns its address from a socket towards a public one
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
         "ROUTELAKE_LAKE": str(folder / "lake"),
         "ROUTELAKE_RUN": "r",
@@ -80,13 +96,12 @@ def environment(folder, **more):
     }
 
 
-def command(model_folder, port, flags=""):
-    defaults = [word for name, value in ON_A_CPU.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+def command(model_folder, port, flags="", gpu=False):
+    settings = ON_A_GPU if gpu else ON_A_CPU
+    defaults = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", str(value))]
     where = ["--model-path", str(model_folder), "--host", "127.0.0.1", "--port", str(port)]
     return [
-        PYTHON,
-        "-m",
-        "sglang.launch_server",
+        *([GPU_PYTHON, "-m", f"{__package__}.lagging_gpu"] if gpu else [PYTHON, "-m", "sglang.launch_server"]),
         *where,
         *defaults,
         *f"--served-model-name m --admin-api-key admin {flags}".split(),
@@ -133,22 +148,19 @@ class Server:
         for prompt, reply, routing in zip(prompts, replies, stored, strict=True):
             assert routing.token_ids.tolist() == prompt + reply["output_ids"]
             assert_exact(model, routing)
-            if sent := reply["meta_info"].get("routed_experts"):
-                own = np.frombuffer(base64.b64decode(sent), "<i4").reshape(
-                    len(routing.valid) - 1, -1, routing.shape.top_k
-                )
-                assert np.array_equal(own[:, routing.layers], routing.experts[:-1])
+            if reply["meta_info"].get("routed_experts"):
+                assert np.array_equal(own_rows(reply, routing), routing.experts[:-1])
         return stored
 
 
 @contextlib.contextmanager
-def serve(folder, flags="", **variables):
+def serve(folder, flags="", gpu=False, **variables):
     """Serves `folder`/model, and records to `folder`/lake."""
     port = free_port()
     with open(folder / "log", "w") as log:
         process = subprocess.Popen(
-            command(folder / "model", port, f"--sleep-on-idle {flags}"),
-            env=environment(folder, **variables),
+            command(folder / "model", port, f"--sleep-on-idle {flags}", gpu),
+            env=environment(folder, gpu, **variables),
             stdout=log,
             stderr=log,
         )
@@ -167,11 +179,30 @@ def serve(folder, flags="", **variables):
         process.wait()
 
 
+def events(reply):
+    for line in reply.iter_lines():
+        if line.startswith("data: {"):
+            yield json.loads(line[6:])
+
+
+def stream(server, prompt, new, **body):
+    params = {"max_new_tokens": new, **ENDLESS}
+    body = {"input_ids": prompt, "sampling_params": params, "stream": True, **body}
+    with server.http.stream("POST", "/generate", json=body) as reply:
+        yield from events(reply)
+
+
 def draw_prompts(seed, count, length=20, stems=None):
     """With `stems`, that many beginnings are shared, and only the last few tokens differ."""
     draw = random.Random(seed)
     starts = [draw.choices(range(3, VOCAB_SIZE), k=length) for _ in range(stems or count)]
     return [starts[at % len(starts)] + draw.choices(range(3, VOCAB_SIZE), k=2 + at % 5) for at in range(count)]
+
+
+def own_rows(reply, routing):
+    """What SGLang's own capture sent, in the shape of `routing.experts[:-1]`."""
+    sent = np.frombuffer(base64.b64decode(reply["meta_info"]["routed_experts"]), "<i4")
+    return sent.reshape(len(routing.valid) - 1, -1, routing.shape.top_k)[:, routing.layers]
 
 
 def true_rows(model, token_ids, cache=None):

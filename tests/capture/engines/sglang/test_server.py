@@ -21,6 +21,7 @@ from tests.capture.engines.sglang.live import (
     draw_prompts,
     save_model,
     serve,
+    stream,
     true_rows,
 )
 
@@ -57,19 +58,6 @@ def next_model(folder):
 def server(folder, model):
     with serve(folder, FLAGS, LATE_COPIES="3", ROUTELAKE_OPTIONS='{"batch_age": 600, "branch": true}') as server:
         yield server
-
-
-def events(reply):
-    for line in reply.iter_lines():
-        if line.startswith("data: {"):
-            yield json.loads(line[6:])
-
-
-def stream(server, prompt, new, **body):
-    params = {"max_new_tokens": new, **ENDLESS}
-    body = {"input_ids": prompt, "sampling_params": params, "stream": True, **body}
-    with server.http.stream("POST", "/generate", json=body) as reply:
-        yield from events(reply)
 
 
 def test_the_warm_up_and_health_checks_are_not_stored(server):
