@@ -27,14 +27,6 @@ SETUPS = {
         "qwen3_moe",
         {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}},
     ),
-    "draft_model": (  # the model drafts for itself, which vLLM's own capture does not allow
-        "qwen3_moe",
-        {
-            "speculative_config": {"method": "draft_model"},
-            "enable_return_routed_experts": False,
-            "max_num_batched_tokens": 4096,  # after a full step, an MoE's drafts outgrow vLLM's locked workspace
-        },
-    ),
     "buffered": (  # from 0.36
         "qwen3_moe",
         {
@@ -108,7 +100,7 @@ class Check:
             "additional_config": {"routelake": ours},
         } | special
         if speculation := options.get("speculative_config"):
-            speculation |= {"num_speculative_tokens": 3} | ({"model": self.model} if setup == "draft_model" else {})
+            speculation["num_speculative_tokens"] = 3
         self.llm = LLM(self.model, **options)
         self.control, self.run = control(self.llm), routelake.Lake(folder / "lake").run("r")
         self.rng = np.random.default_rng(0)

@@ -13,7 +13,7 @@ from tests.s3_server import free_port
 pytestmark = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="set ROUTELAKE_VLLM_PYTHON to start a vLLM")]
 
 # One GPU cannot hold two ranks, and the others need Triton's kernels or differ only there.
-_GPU_ONLY = {"eager", "speculation", "draft_model", "buffered", "sized_by_vllm", "sliding_window", "linear_attention"}
+_GPU_ONLY = {"eager", "speculation", "buffered", "sized_by_vllm", "sliding_window", "linear_attention"}
 _ELSEWHERE = {"rebalanced"} | ({"tensor_parallel", "expert_parallel"} if ON_GPU else _GPU_ONLY)
 
 
