@@ -44,7 +44,7 @@ class TokenFile:
 
     @classmethod
     def describe(cls, key: str, data: bytes | memoryview) -> "TokenFile":
-        footer_size = int.from_bytes(data[-8:-4], "little") + 8
+        footer_size = len(data) - checksum.footer_start(data)
         return cls(key, len(data), footer_size, zlib.crc32(data[-footer_size:]))
 
 
